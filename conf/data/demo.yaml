@@ -1,0 +1,2 @@
+# Invoices that vlmexp draws itself, with four questions each.
+train: builtin:invoices

@@ -1,0 +1,1 @@
+path: HuggingFaceM4/idefics2-8b

@@ -1,0 +1,10 @@
+# Every key and its default is listed in docs/config.md. The groups hold only what they change.
+defaults:
+  - schema
+  - model: smolvlm
+  - data: demo
+  - tuning: lora
+  - logger: wandb
+  - _self_
+  - experiment: null
+  - debug: null

@@ -1,0 +1,2 @@
+lora: [language]
+full: []

@@ -1,0 +1,32 @@
+"""Fast, exact fine-tuning experiments on vision-language models."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from vlmexp.errors import VlmexpError
+
+if TYPE_CHECKING:
+    from vlmexp.inference import VLM
+
+__all__ = ["VlmexpError", "load", "train"]
+
+# These libraries read their settings on import, and report home unless told not to.
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+def load(path: str | os.PathLike[str], dtype: Any = "auto", device: str = "auto", **processor_options: Any) -> "VLM":
+    """Open a run folder, an adapter or checkpoint folder, or a hub id."""
+    from vlmexp.inference import VLM
+    from vlmexp.loading import load_model
+
+    return VLM(load_model(os.fspath(path), str(dtype).removeprefix("torch."), device, processor_options))
+
+
+def train(overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Do what `vlmexp train` does with these overrides, and return the content of the run's `result.json`."""
+    from vlmexp import commands
+    from vlmexp.config.compose import compose
+
+    return commands.train(compose(overrides))

@@ -1,0 +1,71 @@
+"""Tokenized conversations, and the packed tensors that one forward pass takes.
+
+Shape letters, here and elsewhere: T tokens in a batch, N targets, R rows, H heads, D the width of a head or model.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlmexp.conversation import Conversation
+from vlmexp.images import ImageRef
+
+Tensors = dict[str, Tensor]  # one image at some point between pixels and decoder input
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Example:
+    """A conversation in tokens. Runs of the image token are stored once, with a count."""
+
+    conversation: Conversation
+    images: tuple[ImageRef, ...]
+    image_starts: tuple[int, ...]  # the index in `ids` of each image's first token
+    tokens: np.ndarray
+    repeats: np.ndarray
+    supervised: np.ndarray
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.repeat(self.tokens, self.repeats).astype(np.int64)
+
+    @property
+    def targets(self) -> np.ndarray:
+        """The indices in `ids` of the tokens to be predicted."""
+        return np.flatnonzero(np.repeat(self.supervised, self.repeats))
+
+    def __len__(self) -> int:
+        return int(self.repeats.sum())
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Examples as a forest of tokens in depth-first order. Token q sees token k when k <= q < subtree_end[k]."""
+
+    examples: list[Example]
+    paths: list[np.ndarray]  # per example, where its tokens lie in the batch
+    subtree_end: np.ndarray  # [T]
+    depth: np.ndarray  # [T] a token's index within its own conversation
+    ids: Tensor  # [T]
+    positions: Tensor  # [T], or [axes, T] for multi-axis rotary embeddings
+    # A shared token can predict a different target for each row, so targets are pairs and not shifted labels.
+    sources: Tensor  # [N] the token that predicts each target, row by row
+    targets: Tensor  # [N]
+    image_slots: Tensor  # the tokens that take image features
+    images: list[ImageRef]  # in the order of their slots
+    features: dict[ImageRef, Tensors] = field(default_factory=dict)
+
+    def to(self, device: torch.device) -> "Batch":
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to(device, non_blocking=True)
+
+        return replace(
+            self,
+            ids=move(self.ids),
+            positions=move(self.positions),
+            sources=move(self.sources),
+            targets=move(self.targets),
+            image_slots=move(self.image_slots),
+            features={image: {name: move(t) for name, t in item.items()} for image, item in self.features.items()},
+        )

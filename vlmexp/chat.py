@@ -1,0 +1,206 @@
+"""Conversations to tokens: the family's chat template, image tokens, and which tokens are targets."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from jinja2 import TemplateError
+from tokenizers import Encoding, Tokenizer, normalizers
+
+from vlmexp.batch import Example
+from vlmexp.console import progress
+from vlmexp.conversation import Conversation, Message
+from vlmexp.errors import DataError, VlmexpError
+from vlmexp.families.base import Chat, Family
+from vlmexp.files import read_json
+from vlmexp.images import ImageRef
+
+# A Unicode noncharacter. It is put inside any special token that a user's text spells, so that the tokenizer does not
+# recognise it, and the normalizer then takes it out again.
+ESCAPE = "\ufdd0"
+ROWS_PER_CALL = 1024
+
+
+class _Rendered(NamedTuple):
+    conversation: Conversation
+    images: tuple[ImageRef, ...]
+    text: str  # with each run of image tokens written once
+    answers: list[tuple[int, int]]  # character spans
+    runs: list[int]  # the length of each run
+    image_tokens: list[int]  # per image
+
+
+class ChatEncoder:
+    """Each conversation is tokenized whole, as at inference, and targets are found by character offsets."""
+
+    def __init__(self, family: Family, max_length: int | None = None) -> None:
+        self.family = family
+        self.max_length = max_length or family.max_length
+        self.tokenizer = family.tokenizer
+        self.backend: Tokenizer = self.tokenizer.backend_tokenizer
+        self.backend.no_padding()
+        self.backend.no_truncation()
+        self.image_token = self.tokenizer.convert_ids_to_tokens(family.image_token_id)
+        self.image_run = re.compile(f"(?:{re.escape(self.image_token)})+")
+        special = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
+        special |= {family.placeholder, self.image_token}
+        self.special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
+        self.image_texts: dict[tuple[int, int], str] = {}
+
+    def encode(self, conversations: Sequence[Conversation]) -> list[Example]:
+        """Whole conversations, with every answer and its stop token as targets."""
+        return self._encode(conversations, as_prompt=False)
+
+    def encode_prompts(self, conversations: Sequence[Conversation]) -> list[Example]:
+        """What the model is given when it is to write the last answer."""
+        return self._encode(conversations, as_prompt=True)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+    def count_tokens(self, text: str) -> int:
+        return len(self._unescaped(self._escape(text)))
+
+    def show(self, example: Example) -> str:
+        """The example as text, with image runs counted and targets between double brackets."""
+        cuts = np.flatnonzero(np.diff(example.supervised)) + 1
+        runs = iter(example.repeats[example.tokens == self.family.image_token_id])
+        pieces = []
+        for tokens, supervised in zip(np.split(example.tokens, cuts), np.split(example.supervised, cuts), strict=True):
+            text = self.image_run.sub(lambda run: f"{run[0]}*{next(runs)}", self.tokenizer.decode(tokens.tolist()))
+            pieces.append(f"[[{text}]]" if supervised[0] else text)
+        return "".join(pieces)
+
+    @cached_property
+    def stop_token(self) -> str:
+        """The special token with which the template ends an answer."""
+        probe = [Message("user", ("?",)), Message("assistant", (ESCAPE,))]
+        closing = self.family.render(self._chat(probe), False).rpartition(ESCAPE)[2]
+        if not (found := self.special.search(closing)):
+            raise VlmexpError("The chat template ends answers with no special token, so a model could never stop.")
+        return found[0]
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The template's stop token, and those at which the checkpoint's own generation ends."""
+        path = self.family.checkpoint.folder / "generation_config.json"
+        declared = read_json(path).get("eos_token_id", []) if path.exists() else []
+        ids = [self.tokenizer.convert_tokens_to_ids(self.stop_token), *np.atleast_1d(declared).tolist()]
+        return frozenset(id for id in ids if id is not None)
+
+    def _encode(self, conversations: Sequence[Conversation], as_prompt: bool) -> list[Example]:
+        examples, faults = [], []
+        with progress("Tokenizing", len(conversations), "row") as bar:
+            for start in range(0, len(conversations), ROWS_PER_CALL):
+                chunk, rows = conversations[start : start + ROWS_PER_CALL], []
+                for conversation in chunk:
+                    try:
+                        rows.append(self._render(conversation, as_prompt))
+                    except (DataError, TemplateError) as error:
+                        faults.append(f"{conversation.origin}: {error}")
+                encodings = self.backend.encode_batch([row.text for row in rows], add_special_tokens=False)
+                for row, encoding in zip(rows, encodings, strict=True):
+                    examples.append(self._example(row, self._unescaped(row.text) if ESCAPE in row.text else encoding))
+                    if fault := self._fault(examples[-1]):
+                        faults.append(f"{row.conversation.origin}: {fault}")
+                bar.update(len(chunk))
+        if faults:
+            raise DataError(faults)
+        return examples
+
+    def _escape(self, text: str) -> str:
+        return self.special.sub(lambda token: token[0][0] + ESCAPE + token[0][1:], text)
+
+    def _unescaped(self, text: str) -> Encoding:
+        return (self._unescaping_backend if ESCAPE in text else self.backend).encode(text, add_special_tokens=False)
+
+    def _chat(self, messages: Sequence[Message]) -> Chat:
+        def item(content: str | ImageRef) -> dict[str, str]:
+            if isinstance(content, ImageRef):
+                return {"type": "image"}
+            return {"type": "text", "text": self._escape(content)}
+
+        return [{"role": message.role, "content": list(map(item, message.content))} for message in messages]
+
+    def _segments(self, chat: Chat) -> list[str]:
+        """The rendered chat, cut into context and answer in turn. Nothing after the last answer affects the loss."""
+        segments, done = [], ""
+        for turn, message in enumerate(chat):
+            if message["role"] == "assistant":
+                prompt = self.family.render(chat[:turn], True)
+                answered = self.family.render(chat[: turn + 1], False)
+                answer, stop, _ = answered[len(prompt) :].rpartition(self.stop_token)
+                if not (prompt.startswith(done) and answered.startswith(prompt) and stop):
+                    raise DataError(["the chat template rewrites earlier text, so the answers cannot be located"])
+                segments += [prompt[len(done) :], answer + stop]
+                done = prompt + answer + stop
+        return segments
+
+    def _render(self, conversation: Conversation, as_prompt: bool) -> _Rendered:
+        if as_prompt:
+            segments = [self.family.render(self._chat(conversation.prompt), True)]
+        else:
+            segments = self._segments(self._chat(conversation.messages))
+        images = conversation.images
+        counts = [segment.count(self.family.placeholder) for segment in segments]
+        if sum(counts) != len(images):
+            raise DataError([f"the chat template shows {sum(counts)} of the row's {len(images)} images"])
+        image_texts = [self._image_text(image) for image in images]
+        text, answers, runs, used = "", [], [], 0
+        for index, (segment, count) in enumerate(zip(segments, counts, strict=True)):
+            if count:
+                segment = self.family.expand(segment, image_texts[used : used + count])
+                runs += [len(run) // len(self.image_token) for run in self.image_run.findall(segment)]
+                segment = self.image_run.sub(lambda _: self.image_token, segment)
+                used += count
+            if index % 2:
+                answers.append((len(text), len(text) + len(segment)))
+            text += segment
+        return _Rendered(conversation, images, text, answers, runs, [t.count(self.image_token) for t in image_texts])
+
+    def _image_text(self, image: ImageRef) -> str:
+        if image.size not in self.image_texts:
+            self.image_texts[image.size] = self.family.image_text(image)
+        return self.image_texts[image.size]
+
+    def _example(self, row: _Rendered, encoding: Encoding) -> Example:
+        bos = self.tokenizer.bos_token
+        lead = [] if bos and row.text.startswith(bos) else self._leading_ids
+        tokens = np.array(lead + encoding.ids, dtype=np.int32)
+        starts, ends = np.array([(0, 0)] * len(lead) + encoding.offsets).T
+        supervised = np.zeros(len(tokens), dtype=bool)
+        for start, end in row.answers:
+            supervised |= (ends > start) & (starts < end)
+        is_image = tokens == self.family.image_token_id
+        repeats = np.ones(len(tokens), dtype=np.int32)
+        repeats[is_image] = row.runs
+        firsts = np.flatnonzero(np.repeat(is_image, repeats))[np.cumsum([0, *row.image_tokens])[:-1]]
+        return Example(row.conversation, row.images, tuple(firsts.tolist()), tokens, repeats, supervised)
+
+    def _fault(self, example: Example) -> str | None:
+        if len(example) > self.max_length:
+            return f"it takes {len(example)} tokens, and the limit is {self.max_length} (data.max_length)"
+        if (highest := int(example.tokens.max())) >= self.family.vocab_size:
+            token = self.tokenizer.convert_ids_to_tokens(highest)
+            return f"token {token!r} has id {highest}, but the embedding table has only {self.family.vocab_size} rows"
+        return None
+
+    @cached_property
+    def _leading_ids(self) -> list[int]:
+        """What the tokenizer itself puts before a text: BOS, or nothing."""
+        encoding = self.backend.encode("a")
+        return encoding.ids[: encoding.special_tokens_mask.index(0)]
+
+    @cached_property
+    def _unescaping_backend(self) -> Tokenizer:
+        settings = json.loads(self.backend.to_str())
+        for token in settings["added_tokens"]:
+            if self.special.fullmatch(token["content"]):
+                token["normalized"] = False  # or it would be recognised once the escape is gone
+        backend = Tokenizer.from_str(json.dumps(settings))
+        steps = [normalizers.Replace(ESCAPE, ""), *([backend.normalizer] if backend.normalizer else [])]
+        backend.normalizer = normalizers.Sequence(steps)
+        return backend

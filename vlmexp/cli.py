@@ -1,0 +1,153 @@
+"""The command line. Imports are deferred, so that help and mistakes are answered at once."""
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vlmexp.errors import VlmexpError, suggest
+
+if TYPE_CHECKING:
+    from vlmexp.config.schema import Config
+    from vlmexp.runs import Run
+
+
+def train(arguments: list[str]) -> None:
+    """Fine-tune a model and evaluate it. The same command again resumes it.
+
+    vlmexp train experiment=demo
+    vlmexp train data.train=train.jsonl data.val=val.jsonl trainer.max_epochs=3
+    vlmexp train -m data.train=train.jsonl optim.lr=1e-4,5e-4     a sweep
+    vlmexp train --cfg job                                        print every setting
+    vlmexp train --config-dir RUN --config-name config output_dir=NEW     repeat a run
+    """
+    from vlmexp import commands
+    from vlmexp.config.compose import launch
+
+    launch(commands.train, arguments)
+
+
+def evaluate(arguments: list[str]) -> None:
+    """Measure loss, exact match and ANLS.
+
+    vlmexp eval run=DIR data.val=FILE output_dir=OUT     also writes result.json and predictions.jsonl
+    vlmexp eval model=smolvlm data.val=FILE              an untuned model
+    """
+    from vlmexp import commands
+
+    own, overrides = _split(arguments, "run")
+    given = {override.partition("=")[0] for override in overrides}
+    if given & {"data.val", "data.test"}:  # score the files that were named, and no others
+        overrides = ["data.val=null", "data.test=null", *overrides]
+    if given & {"data", "data.train", "data.val", "data.test"}:
+        overrides = ["data.image_root=null", "eval.by=null", "eval.max_rows=null", *overrides]
+    commands.evaluate(*_configure(own, overrides))
+
+
+def predict(arguments: list[str]) -> None:
+    """Answer one question, or each row of a file.
+
+    vlmexp predict run=DIR image=PATH prompt=TEXT     repeat image= for several images
+    vlmexp predict run=DIR file=ROWS.jsonl to=ANSWERS.jsonl
+    vlmexp predict model=smolvlm image=PATH prompt=TEXT
+    """
+    from vlmexp import commands
+    from vlmexp.data.rows import parse_row
+    from vlmexp.data.sources import ImageOpener, read_conversations
+    from vlmexp.files import json_lines, write_text
+
+    own, overrides = _split(arguments, "run", "image", "prompt", "file", "to")
+    if ("file" in own) == ("prompt" in own) or {"file", "image"} <= own.keys():
+        raise VlmexpError("Give either prompt=TEXT, with image=PATH for each image, or file=ROWS.jsonl.")
+    target = Path(own["to"][-1]).expanduser() if "to" in own else None
+    if target and (target.exists() or not target.parent.is_dir()):
+        raise VlmexpError(f"{target} exists already." if target.exists() else f"{target.parent} is not a folder.")
+    config, run = _configure(own, ["data.image_root=null", *overrides])
+    if "file" in own:
+        file = str(Path(own["file"][-1]).expanduser())
+        conversations = read_conversations(file, config.data.image_root, need_answer=False)
+    else:
+        row = {"question": own["prompt"][-1], "images": own.get("image")}
+        conversations = [parse_row(row, "the prompt", ImageOpener(Path.cwd()), need_answer=False)]
+    records = commands.predict(config, run, conversations)
+    if target:
+        write_text(target, json_lines(records))
+    else:
+        print(json_lines(records) if "file" in own else records[0]["prediction"] + "\n", end="")
+
+
+def cache(arguments: list[str]) -> None:
+    """Show or clear the feature cache.
+
+    vlmexp cache
+    vlmexp cache clear cache.dir=DIR
+    """
+    from vlmexp import commands
+    from vlmexp.config.compose import compose
+
+    actions = [argument for argument in arguments if "=" not in argument]
+    if actions not in ([], ["show"], ["clear"]):
+        raise VlmexpError(f"Unknown action '{' '.join(actions)}'. {suggest(actions[0], ['show', 'clear'])}")
+    commands.show_cache(compose([argument for argument in arguments if "=" in argument]), actions == ["clear"])
+
+
+COMMANDS: dict[str, Callable[[list[str]], None]] = {
+    "train": train,
+    "eval": evaluate,
+    "predict": predict,
+    "cache": cache,
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    name, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if name in ("-h", "--help"):
+            print("usage: vlmexp COMMAND [key=value ...]\n\nFine-tuning experiments on vision-language models.\n")
+            for name, command in COMMANDS.items():
+                print(f"  {name:<9}{str(command.__doc__).splitlines()[0]}")
+            print("\n`vlmexp COMMAND --help` shows examples. Settings are Hydra overrides.")
+        elif name not in COMMANDS:
+            raise VlmexpError(f"Unknown command '{name}'. {suggest(name, COMMANDS)}")
+        elif "-h" in rest or "--help" in rest:
+            print(str(COMMANDS[name].__doc__).rstrip())
+        else:
+            COMMANDS[name](rest)
+    except VlmexpError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _split(arguments: list[str], *names: str) -> tuple[dict[str, list[str]], list[str]]:
+    """A command's own arguments, which are free text, and the Hydra overrides."""
+    from vlmexp.config.compose import plain_value
+
+    own: dict[str, list[str]] = {}
+    overrides = []
+    for argument in arguments:
+        name, _, value = argument.partition("=")
+        if name in names:
+            own.setdefault(name, []).append(plain_value(value))
+        elif (hint := suggest(name, names)).startswith("Did") and "." not in name:
+            raise VlmexpError(f"Unknown argument '{name}'. {hint}")
+        else:
+            overrides.append(argument)
+    return own, overrides
+
+
+def _configure(own: dict[str, list[str]], overrides: list[str]) -> tuple["Config", "Run | None"]:
+    """With `run=`, its settings are the defaults."""
+    from vlmexp.config.compose import compose
+    from vlmexp.runs import Run
+
+    if "run" not in own:
+        if not any(override.startswith(("model=", "model.path=", "experiment=")) for override in overrides):
+            raise VlmexpError("Give run=DIR for a tuned model, or model=NAME or model.path=... for an untuned one.")
+        return compose(overrides), None
+    if any(override.startswith(("model=", "model.path=")) for override in overrides):
+        raise VlmexpError("Give either run= or a model, not both.")
+    run = Run(own["run"][-1])
+    config = compose(["output_dir=null", *overrides], base=run.config())
+    run.weights()
+    return config, run

@@ -1,0 +1,116 @@
+"""What each command does with a validated config. PyTorch is imported only once the cheap checks have passed."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vlmexp.config.identity import run_name
+from vlmexp.config.schema import Config
+from vlmexp.console import say, table
+from vlmexp.conversation import Conversation
+from vlmexp.data.splits import Data, read_data
+from vlmexp.errors import VlmexpError
+from vlmexp.evaluation.display import format_result
+from vlmexp.features.store import Cache
+from vlmexp.files import json_lines, write_text
+from vlmexp.runs import Run
+
+if TYPE_CHECKING:
+    from vlmexp.inference import VLM
+
+
+def train(config: Config) -> dict[str, Any]:
+    for key, value in (("data.train", config.data.train), ("model.path", config.model.path)):
+        if value is None:
+            raise VlmexpError(f"{key} is not set.")
+    start = time.perf_counter()
+    data = read_data(config.data)
+    run = Run(config.output_dir or Path("outputs") / run_name(config))
+    run.check_is_for(config, data.fingerprint)
+    data_seconds = time.perf_counter() - start
+    if result := run.result():
+        say("This run is already finished.")
+    else:
+        from vlmexp.training.job import TrainingJob
+
+        result = TrainingJob(config, data, run, data_seconds).execute()
+    print(format_result(result))
+    return result
+
+
+def evaluate(config: Config, run: Run | None) -> dict[str, Any]:
+    """Score a run, or with none the untuned model. Without `output_dir` the scores are only printed."""
+    data = Data([], read_data(config.data, need_train=False).held_out)
+    if not data.held_out:
+        raise VlmexpError("There is nothing to score: give data.val=FILE.")
+    output = Run(config.output_dir) if config.output_dir else None
+    if output is not None:
+        output.check_has_no_scores()
+
+    from vlmexp.evaluation.evaluator import Evaluator
+    from vlmexp.hardware import dtype_name, peak_memory
+
+    vlm = _open(config, run)
+    evaluator = Evaluator(data.held_out, vlm.chat, config.eval)
+    vlm.features.prepare(evaluator.examples)
+    report = evaluator.evaluate(vlm)
+    result = {
+        "metrics": report.metrics,
+        "groups": report.groups,
+        "model": str(run.folder) if run else config.model.path,
+        "dtype": dtype_name(vlm.model.compute_dtype),
+        "data_fingerprint": data.fingerprint,
+        "images_encoded": vlm.features.encoded,
+        "peak_memory": peak_memory(vlm.model.device),
+        "settings": config.model_dump(mode="json", include={"model", "data", "eval"}),
+    }
+    if output is not None:
+        with output.locked():
+            output.check_has_no_scores()
+            write_text(output.predictions_file, json_lines(report.records))
+            result = output.finish(result)
+    print(format_result(result))
+    return result
+
+
+def predict(config: Config, run: Run | None, conversations: list[Conversation]) -> list[dict[str, Any]]:
+    from vlmexp.evaluation.evaluator import answer_limit, describe
+    from vlmexp.inference import Job
+
+    vlm = _open(config, run)
+    prompts = vlm.chat.encode_prompts(conversations)
+    vlm.features.prepare(prompts)
+    limit = config.eval.max_new_tokens or answer_limit(vlm.chat, conversations)
+    _, answers = vlm.run([Job(None, prompt) for prompt in prompts], limit, "Generating")
+    if truncated := sum(answer.truncated for answer in answers.values()):
+        say(f"{truncated} of {len(answers)} answers reached the limit of {limit} tokens (eval.max_new_tokens).")
+    return [describe(prompt.conversation, answers[prompt]) for prompt in prompts]
+
+
+def show_cache(config: Config, clear: bool) -> None:
+    cache = Cache(config.cache.dir, config.cache.max_gb)
+    rows, used = [], 0
+    for shelf in cache.shelves():
+        about, sizes = shelf.about(), [entry.size for entry in shelf.entries()]
+        used += sum(sizes)
+        if sizes:
+            rows.append([about["model"], about["dtype"], about["cut"], f"{len(sizes):,}", f"{sum(sizes) / 1e6:,.1f}"])
+    if clear:
+        cache.clear()
+        print(f"Removed {used / 1e6:,.1f} MB from {cache.root}")
+        return
+    print(f"{cache.root}: {used / 1e6:,.1f} MB of at most {cache.limit(used) / 1e6:,.0f} MB")
+    if rows:
+        print(table([["model", "dtype", "kept after", "images", "MB"], *rows]))
+
+
+def _open(config: Config, run: Run | None) -> "VLM":
+    from vlmexp.features.source import FeatureSource
+    from vlmexp.inference import VLM
+    from vlmexp.loading import load_model
+
+    settings = config.model
+    path = str(run.folder) if run else str(settings.path)
+    model = load_model(path, settings.dtype, config.trainer.accelerator, settings.processor, settings.revision)
+    cache = Cache(config.cache.dir, config.cache.max_gb) if config.reuse.features else None
+    return VLM(model, config, FeatureSource(model, cache))

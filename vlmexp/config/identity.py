@@ -1,0 +1,51 @@
+"""Which settings make one run differ from another, and the folder name that follows from them."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from vlmexp.config.schema import Config
+
+# These change how a run is executed or recorded, and its result only by rounding.
+EXECUTION = (
+    "output_dir",
+    "cache.",
+    "checkpoint.",
+    "logger.",
+    "reuse.",
+    "eval.batch_size",
+    "trainer.accelerator",
+    "trainer.activation_checkpointing",
+    "trainer.devices",
+    "trainer.micro_batch_tokens",
+)
+
+
+def result_settings(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in config.flat().items() if not key.startswith(EXECUTION)}
+
+
+def differences(stored: Config, given: Config) -> list[str]:
+    old, new = result_settings(stored), result_settings(given)
+    changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
+    return [f"{key} was {json.dumps(old.get(key))} and is now {json.dumps(new.get(key))}" for key in changed]
+
+
+def run_name(config: Config, in_sweep: bool = False) -> str:
+    """Readable, and unique by its hash. A sweep may vary execution too, so there every setting counts."""
+    defaults = Config().flat()
+    settings = config.flat() if in_sweep else result_settings(config)
+    # Leaving defaults out keeps names as they are when a release adds a setting.
+    chosen = {key: value for key, value in settings.items() if key not in defaults or value != defaults[key]}
+    digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
+    data = Path(str(config.data.train).removeprefix("builtin:"))
+    words = [
+        Path(str(config.model.path)).name,
+        data.parent.name if data.stem == "train" else data.stem,
+        f"lora{config.tuning.r}" if config.tuning.lora else "full",
+        f"lr{config.optim.lr:g}",
+        digest,
+    ]
+    return "_".join(re.sub(r"[^\w.-]+", "-", word)[:40] for word in words)

@@ -1,0 +1,242 @@
+"""Every setting, with its type and default. The docstrings are the source of docs/config.md."""
+
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from vlmexp.errors import VlmexpError, suggest
+
+
+def _absolute(path: str) -> str:
+    """So that a stored config means the same files from any folder."""
+    return path if path == "auto" or path.startswith("builtin:") else str(Path(path).expanduser().absolute())
+
+
+def _folder_or_hub_id(name: str) -> str:
+    return _absolute(name) if Path(name).expanduser().exists() else name
+
+
+def _as_switch(value: Any) -> Any:
+    return "auto" if value is True else value
+
+
+Location = Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
+Switch = Annotated[Literal["auto", False], BeforeValidator(_as_switch)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+
+class ModelConfig(Section):
+    path: Annotated[str, AfterValidator(_folder_or_hub_id)] | None = None
+    """A hub id or a folder. Its `config.json` decides the family."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub. The run records the commit, and always reopens that one."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Of frozen weights and of computation; `auto` is bfloat16 where the hardware has it. What trains is float32."""
+    processor: dict[str, Any] = {}
+    """The family's preprocessing options, such as `model.processor.do_image_splitting=false`."""
+
+
+class DataConfig(Section):
+    train: Location | None = None
+    """The training file."""
+    val: Location | None = "auto"
+    """The validation file; `auto` splits it off the training rows by image, and `null` means none."""
+    test: Location | None = None
+    """A file that is scored only after training."""
+    val_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.05
+    """The share of rows that `auto` holds out, up to about 1,000 rows."""
+    image_root: Location | None = None
+    """The folder that relative image paths start from; by default that of the data file."""
+    max_length: PositiveInt | None = None
+    """A row with more tokens is an error, never cut. By default the model's own limit."""
+    schedule: Literal["grouped", "shuffled"] = "grouped"
+    """`grouped` keeps the questions on an image in one step, where they share work."""
+    questions_per_image: PositiveInt = 4
+    """How many of them are kept together."""
+
+
+class TuningConfig(Section):
+    lora: Names = ["language"]
+    """The parts whose linear layers get adapters: `vision`, `connector`, `language`."""
+    full: Names = []
+    """The parts whose own weights train. A part in neither list is frozen."""
+    r: PositiveInt = 8
+    """The adapters' rank."""
+    alpha: PositiveInt | PositiveFloat = 16
+    """Adapter outputs are scaled by `alpha / r`."""
+    dropout: Share = 0.0
+    """On the adapters' input."""
+
+    @model_validator(mode="after")
+    def _one_method_per_part(self) -> Self:
+        if both := set(self.lora) & set(self.full):
+            raise ValueError(f"'{min(both)}' is in both tuning.lora and tuning.full")
+        if not self.lora and not self.full:
+            raise ValueError("nothing would train, since tuning.lora and tuning.full are both empty")
+        return self
+
+
+class OptimConfig(Section):
+    lr: PositiveFloat = 2e-4
+    """AdamW's peak learning rate."""
+    weight_decay: NonNegativeFloat = 0.0
+    """On matrices; biases and norms are exempt."""
+    betas: tuple[Share, Share] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls after the warm-up."""
+    warmup: Share = 0.03
+    """The share of all steps over which the rate rises."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """Gradients are clipped to this norm; `null` for no clipping."""
+
+
+class TrainerConfig(Section):
+    max_epochs: PositiveInt | None = None
+    """Training ends at whichever limit comes first, and after one epoch if neither is set."""
+    max_steps: PositiveInt | None = None
+    """In optimizer steps."""
+    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is CUDA where there is a device."""
+    devices: Annotated[int, Field(ge=1, le=1)] = 1
+    """Training runs in one process."""
+    micro_batch_tokens: PositiveInt = 4096
+    """Tokens per forward pass. Lower it to save memory; the result stays the same."""
+    activation_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    overfit: bool = False
+    """Train and validate on the rows of the first step only."""
+    profile: bool = False
+    """Run the steps under the PyTorch profiler."""
+
+
+class EvalConfig(Section):
+    before: bool = False
+    """Also score the untuned model."""
+    every_steps: PositiveInt | None = None
+    """Validate at this interval as well as at the end."""
+    generate: bool = True
+    """Generate answers and score them. Without it only the loss is measured."""
+    max_new_tokens: PositiveInt | None = None
+    """By default 16 more than the longest reference, or 512 where there is no reference."""
+    batch_size: PositiveInt = 64
+    """Answers generated at a time."""
+    max_rows: PositiveInt | None = None
+    """Score only the first rows of each split."""
+    by: str | None = None
+    """A column of the data; scores are also reported for each of its values."""
+
+
+class CheckpointConfig(Section):
+    every_steps: PositiveInt | None = 200
+    """Save the training state at this interval and at the end; `null` saves it never."""
+
+
+class CacheConfig(Section):
+    dir: Location | None = None
+    """By default `vlmexp` in the user's cache folder."""
+    max_gb: NonNegativeFloat | None = None
+    """By default a quarter of the disk space that is open to the cache."""
+
+
+class ReuseConfig(Section):
+    features: Switch = "auto"
+    """Keep frozen vision features on disk; `false` turns it off."""
+    prefix: Switch = "auto"
+    """Compute a common beginning of conversations once; `false` turns it off."""
+
+
+class LoggerConfig(Section):
+    name: Literal["wandb", "tensorboard", "none"] = "wandb"
+    """Set by the `logger` group. `metrics.csv` is written whatever it is."""
+    mode: Literal["offline", "online"] = "offline"
+    """Nothing leaves the machine unless this is `online`."""
+    project: str = "vlmexp"
+    """The W&B project."""
+    entity: str | None = None
+    """The W&B team."""
+
+
+class Config(Section):
+    seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 0
+    """Decides the order of rows, the adapters' initial values and dropout."""
+    batch_size: PositiveInt = 8
+    """Conversations per optimizer step."""
+    output_dir: Location | None = None
+    """By default a folder under `outputs/`, named after the settings that affect the result."""
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    tuning: TuningConfig = TuningConfig()
+    optim: OptimConfig = OptimConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    cache: CacheConfig = CacheConfig()
+    reuse: ReuseConfig = ReuseConfig()
+    logger: LoggerConfig = LoggerConfig()
+
+    def flat(self) -> dict[str, Any]:
+        return flatten(self.model_dump(mode="json"))
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in settings.items():
+        flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value})
+    return flat
+
+
+def unknown_key(key: str, groups: typing.Iterable[str] = ()) -> str:
+    keys = [*Config().flat(), *groups]
+    elsewhere = [known for known in keys if known.endswith(f".{key.rpartition('.')[2]}")]
+    if len(elsewhere) == 1:
+        return f"Unknown setting '{key}'. Did you mean '{elsewhere[0]}'?"
+    hint = suggest(key, keys)
+    return f"Unknown setting '{key}'. {hint if hint.startswith('Did') else '`vlmexp train --cfg job` lists them all.'}"
+
+
+def validate(settings: Any) -> Config:
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        messages: dict[str, str] = {}
+        for fault in error.errors():
+            section = fault["loc"][0] if fault["loc"] else None
+            key = ".".join(map(str, fault["loc"][: 1 if section in Config().flat() else 2]))
+            messages.setdefault(key, _explain(key, fault))
+        raise VlmexpError("\n".join(messages.values())) from None
+
+
+def _explain(key: str, fault: Any) -> str:
+    if fault["type"] == "extra_forbidden":
+        return unknown_key(key)
+    if fault["type"] == "value_error":
+        return f"{key}: {fault['ctx']['error']}."
+    if fault["type"] == "literal_error":
+        choices = fault["ctx"]["expected"].replace(" or ", ", ").replace("'", "").lower().split(", ")
+        return f"{key} cannot be {fault['input']!r}. {suggest(fault['input'], choices)}"
+    return f"{key} cannot be {fault['input']!r}. {fault['msg'].replace('Input', 'It')}."

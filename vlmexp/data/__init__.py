@@ -1,0 +1,1 @@
+"""From files to conversations, optimizer steps and packed batches."""

@@ -1,0 +1,1 @@
+"""Loss, generation and answer metrics."""

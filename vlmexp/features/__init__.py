@@ -1,0 +1,1 @@
+"""Frozen vision features: computed once per image, and kept on disk."""

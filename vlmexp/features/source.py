@@ -1,0 +1,154 @@
+"""Supplies batches with the output of the frozen image stages, from the cache or by running them."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+import xxhash
+
+from vlmexp.batch import Batch, Example, Tensors
+from vlmexp.console import progress
+from vlmexp.errors import DataError
+from vlmexp.features.store import Cache, Shelf
+from vlmexp.hardware import dtype_name
+from vlmexp.images import ImageError, ImageRef
+from vlmexp.model import VisionLanguageModel
+from vlmexp.threads import prefetch
+
+# Raise this when a change to vlmexp alters the features of an image.
+FEATURES_VERSION = 1
+# Pixel values per call of the tower. A CPU gains nothing from batches that outgrow its caches.
+VALUES_PER_CALL = {"cpu": 3 * 512 * 512, "cuda": 32 * 3 * 512 * 512}
+
+
+class Fetched(NamedTuple):
+    tensors: Tensors
+    is_pixels: bool  # otherwise the frozen stages have already run
+
+
+def encoder_key(model: VisionLanguageModel) -> str:
+    """A hash of everything but the image that the output of the frozen stages depends on."""
+    settings = {
+        "version": FEATURES_VERSION,
+        "libraries": [version(name) for name in ("transformers", "torchvision", "pillow")],
+        "family": [type(model.family).__name__, model.family.describe_features()],
+        "stages": [stage.name for stage in model.frozen_stages],
+        "dtype": dtype_name(model.compute_dtype),
+    }
+    key = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=str).encode())
+    for name, weight in model.frozen_weights():
+        key.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())
+        key.update(weight.cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return key.hexdigest()
+
+
+class FeatureSource:
+    """`fetch` reads or decodes, and may run in any thread. `attach` uses the model."""
+
+    def __init__(self, model: VisionLanguageModel, cache: Cache | None = None) -> None:
+        self.model = model
+        self.shelf = Shelf(cache, encoder_key(model)) if cache and model.frozen_stages else None
+        self.encoded = 0  # images that went through the frozen stages
+
+    def prepare(self, now: Sequence[Example], later: Sequence[Example] = ()) -> None:
+        """Fill the cache for the first examples, and prove that the images of both can be decoded."""
+        origins = {image: e.conversation.origin for e in reversed([*now, *later]) for image in e.images}
+        unproven = list(reversed(origins))
+        faults: dict[ImageRef, str] = {}
+        if self.shelf is not None:
+            about = {
+                "model": self.model.family.checkpoint.name,
+                "dtype": dtype_name(self.model.compute_dtype),
+                "cut": self.model.frozen_stages[-1].name,
+            }
+            self.shelf.open(about, [image.digest for image in origins])
+            faults = self.fill(now)
+            unproven = [image for image in unproven if image.digest not in self.shelf and image not in faults]
+        with progress("Checking images", len(unproven), "image") as bar:
+            for image, fault in zip(unproven, prefetch(_decoding_fault, unproven), strict=True):
+                if fault:
+                    faults[image] = fault
+                bar.update()
+        if faults:
+            raise DataError([f"{origins[image]}: {fault}" for image, fault in faults.items()])
+
+    def fill(self, examples: Sequence[Example]) -> dict[ImageRef, str]:
+        """Encode and store the images that the cache lacks. A damaged image ends that early, and is returned."""
+        shelf, faults = self.shelf, {}
+        if shelf is None:
+            return {}
+        images = list(dict.fromkeys(image for example in examples for image in example.images))
+
+        def pixels(missing: list[ImageRef]) -> Iterator[tuple[ImageRef, Tensors]]:
+            loaded = prefetch(self._pixels, missing)
+            for image in missing:
+                if shelf.full:
+                    return
+                try:
+                    yield image, next(loaded)
+                except ImageError as error:
+                    faults[image] = str(error)
+                    return
+
+        with shelf.claim([image.digest for image in images]):
+            missing = [image for image in images if image.digest not in shelf]
+            with progress("Encoding images", len(missing), "image") as bar:
+                for _ in self._encode(pixels(missing)):
+                    bar.update()
+        return faults
+
+    def fetch(self, examples: Iterable[Example]) -> dict[ImageRef, Fetched]:
+        images = dict.fromkeys(image for example in examples for image in example.images)
+        return {image: self._stored(image) or Fetched(self._pixels(image), True) for image in images}
+
+    def attach(self, batch: Batch, fetched: dict[ImageRef, Fetched]) -> Batch:
+        """The batch on the model's device, with its features. What is encoded here is kept in `fetched`."""
+        images = dict.fromkeys(batch.images)
+        if self.model.frozen_stages:
+            for image in images:
+                if fetched[image].is_pixels:  # an earlier step may have stored it since
+                    fetched[image] = self._stored(image) or fetched[image]
+            raw = [(image, fetched[image].tensors) for image in images if fetched[image].is_pixels]
+            fetched.update((image, Fetched(features, False)) for image, features in self._encode(raw))
+        return replace(batch, features={image: fetched[image].tensors for image in images}).to(self.model.device)
+
+    def _stored(self, image: ImageRef) -> Fetched | None:
+        if self.shelf is not None and (payload := self.shelf.get(image.digest)):
+            return Fetched(dict(sorted(safetensors.torch.load(payload).items())), False)
+        return None
+
+    def _pixels(self, image: ImageRef) -> Tensors:
+        return self.model.family.preprocess(image.decode())
+
+    def _encode(self, images: Iterable[tuple[ImageRef, Tensors]]) -> Iterator[tuple[ImageRef, Tensors]]:
+        for group in _groups(images, VALUES_PER_CALL[self.model.device.type]):
+            for image, features in zip(group, self.model.encode_frozen(list(group.values())), strict=True):
+                self.encoded += 1
+                if self.shelf is not None:
+                    stored = {name: tensor.cpu().contiguous() for name, tensor in features.items()}
+                    self.shelf.put(image.digest, safetensors.torch.save(stored))
+                yield image, dict(sorted(features.items()))
+
+
+def _groups(images: Iterable[tuple[ImageRef, Tensors]], budget: int) -> Iterator[dict[ImageRef, Tensors]]:
+    group, values = {}, 0
+    for image, pixels in images:
+        group[image] = pixels
+        values += sum(tensor.numel() for tensor in pixels.values())
+        if values >= budget:
+            yield group
+            group, values = {}, 0
+    if group:
+        yield group
+
+
+def _decoding_fault(image: ImageRef) -> str | None:
+    try:
+        image.decode()
+    except ImageError as error:
+        return str(error)
+    return None

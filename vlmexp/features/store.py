@@ -1,0 +1,177 @@
+"""The feature cache on disk, shared by every run of one user.
+
+    <root>/features/<encoder key>/about.json
+    <root>/features/<encoder key>/<image digest>.entry    a checksum, then the tensors as safetensors
+
+Entries appear by rename and are checked on every read, so no crash or concurrent run can cause wrong features.
+"""
+
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from vlmexp.console import say
+from vlmexp.files import PARTIAL_SUFFIX, atomic, read_json, remove, write_json
+
+ENTRY_SUFFIX = ".entry"
+CHECKSUM_BYTES = 16
+FREE_DISK_SHARE = 0.25
+
+
+class Entry(NamedTuple):
+    used: float
+    size: int
+    path: Path
+
+
+class Cache:
+    """The whole cache and its size limit. A running total in a locked file holds the limit across processes."""
+
+    def __init__(self, root: str | Path | None = None, max_gb: float | None = None) -> None:
+        self.root = Path(root).expanduser() if root else user_cache_path("vlmexp")
+        self.folder = self.root / "features"
+        self.max_gb = max_gb
+
+    def shelves(self) -> list["Shelf"]:
+        return [Shelf(self, about.parent.name) for about in sorted(self.folder.glob("*/about.json"))]
+
+    def entries(self) -> list[Entry]:
+        return [entry for shelf in self.shelves() for entry in shelf.entries()]
+
+    def limit(self, used: int) -> int:
+        if self.max_gb is not None:
+            return int(self.max_gb * 1e9)
+        existing = next(path for path in [self.folder, *self.folder.absolute().parents] if path.exists())
+        return int(FREE_DISK_SHARE * (shutil.disk_usage(existing).free + used))
+
+    def clear(self) -> None:
+        """Remove what vlmexp wrote and nothing else, whatever folder `root` is."""
+        if shelves := self.shelves():
+            with self.locked():
+                for shelf in shelves:
+                    remove(shelf.folder)
+                self.record_size(0)
+
+    def locked(self) -> FileLock:
+        """To be held while entries are added or removed."""
+        return FileLock(self.folder / "size.lock")
+
+    def recorded_size(self) -> int:
+        return int((self.folder / "size").read_text())
+
+    def record_size(self, size: int) -> None:
+        with atomic(self.folder / "size", durable=False) as partial:
+            partial.write_text(str(size))
+
+
+class Shelf:
+    """The entries of one encoder. A failure to store is never an error: those images are encoded when needed."""
+
+    def __init__(self, cache: Cache, key: str) -> None:
+        self.cache = cache
+        self.key = key
+        self.folder = cache.folder / key
+        self.limit = 0
+        self.evictable: list[Entry] = []
+        self.full: str | None = None  # why nothing more is stored
+
+    def open(self, about: dict[str, Any], needed: Collection[str]) -> None:
+        """Prepare for writing. To make room, entries other than `needed` may go, the least recently used first."""
+        try:
+            for folder in (self.cache.root, self.cache.folder, self.folder):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_json(self.folder / "about.json", about)
+            with self.cache.locked():
+                for abandoned in self.cache.folder.glob(f"*/.*{ENTRY_SUFFIX}.*{PARTIAL_SUFFIX}"):
+                    abandoned.unlink()
+                entries = self.cache.entries()
+                used = sum(entry.size for entry in entries)
+                self.cache.record_size(used)  # counting afresh mends what a killed run left wrong
+            self.limit = self.cache.limit(used)
+            keep = set(map(self._path, needed))
+            self.evictable = sorted((entry for entry in entries if entry.path not in keep), reverse=True)
+        except OSError as error:
+            self._stop(f"it cannot be written ({error.strerror})")
+
+    def about(self) -> dict[str, Any]:
+        return read_json(self.folder / "about.json")
+
+    def entries(self) -> Iterator[Entry]:
+        for path in self.folder.glob(f"*{ENTRY_SUFFIX}"):
+            with suppress(FileNotFoundError):  # another run evicted it
+                status = path.stat()
+                yield Entry(status.st_mtime, status.st_size, path)
+
+    def __contains__(self, name: str) -> bool:
+        return os.access(self._path(name), os.R_OK)
+
+    def get(self, name: str) -> bytes | None:
+        path = self._path(name)
+        try:
+            data = path.read_bytes()
+        except OSError:
+            return None
+        payload = data[CHECKSUM_BYTES:]
+        if data[:CHECKSUM_BYTES] != self._checksum(name, payload):
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return payload
+
+    def put(self, name: str, payload: bytes) -> None:
+        # A damaged entry is replaced even in a full cache, since its room is already counted.
+        if self.full and name not in self:
+            return
+        entry = self._checksum(name, payload) + payload
+        try:
+            with self.cache.locked():
+                if name in self or self._reserve(len(entry)):
+                    with atomic(self._path(name), durable=False) as partial:
+                        partial.write_bytes(entry)
+                else:
+                    self._stop(f"it has reached its limit of {self.limit / 1e9:.3g} GB (cache.max_gb)")
+        except OSError as error:
+            self._stop(f"it cannot be written ({error.strerror})")
+
+    @contextmanager
+    def claim(self, names: Collection[str]) -> Iterator[None]:
+        """Wait while another run fills these same entries, so that runs that start together encode them once."""
+        lock = FileLock(self.folder / f"{xxhash.xxh3_64_hexdigest(' '.join(sorted(names)).encode())}.lock")
+        with suppress(OSError):
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _reserve(self, size: int) -> bool:
+        used = self.cache.recorded_size()
+        while used + size > self.limit and size <= self.limit and self.evictable:
+            oldest = self.evictable.pop()
+            with suppress(FileNotFoundError):
+                if oldest.path.stat().st_mtime == oldest.used:  # otherwise a run is using it now
+                    oldest.path.unlink()
+                    used -= oldest.size
+        fits = used + size <= self.limit
+        self.cache.record_size(used + size if fits else used)
+        return fits
+
+    def _stop(self, reason: str) -> None:
+        if not self.full:
+            say(f"The feature cache {self.cache.root} takes no more: {reason}. Other images are encoded as needed.")
+        self.full = reason
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name}{ENTRY_SUFFIX}"
+
+    def _checksum(self, name: str, payload: bytes) -> bytes:
+        checksum = xxhash.xxh3_128(f"{self.key}/{name}".encode())
+        checksum.update(payload)
+        return checksum.digest()

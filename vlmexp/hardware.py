@@ -1,0 +1,43 @@
+"""The device and precision to run in, and the memory that a run took."""
+
+import resource
+import sys
+
+import torch
+
+from vlmexp.errors import VlmexpError, suggest
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name.startswith("cuda") and not torch.cuda.is_available():
+        raise VlmexpError("CUDA was asked for, but PyTorch sees no CUDA device.")
+    return torch.device(name)
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    """`auto` is bfloat16 where the hardware computes it natively, since emulation is slower than float32."""
+    if name == "auto":
+        if device.type == "cuda":
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            native = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
+        return torch.bfloat16 if native else torch.float32
+    if name not in DTYPES:
+        raise VlmexpError(f"Unknown dtype '{name}'. {suggest(name, ['auto', *DTYPES])}")
+    return DTYPES[name]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def peak_memory(device: torch.device) -> dict[str, int]:
+    """Bytes at the peak of this process: resident on the host, and allocated on the GPU if there is one."""
+    peak = {"host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)}
+    if device.type == "cuda":
+        peak["cuda"] = torch.cuda.max_memory_allocated(device)
+    return peak

@@ -1,0 +1,138 @@
+"""Scoring and generation for many conversations at a time. `vlmexp.load` returns the class here."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from vlmexp.batch import Batch, Example
+from vlmexp.chat import ChatEncoder
+from vlmexp.config.schema import Config
+from vlmexp.console import progress
+from vlmexp.conversation import Conversation
+from vlmexp.data.packing import pack
+from vlmexp.data.rows import parse_row
+from vlmexp.data.sources import ImageOpener
+from vlmexp.evaluation.generation import generate
+from vlmexp.features.source import FeatureSource, Fetched
+from vlmexp.images import ImageRef
+from vlmexp.model import VisionLanguageModel
+from vlmexp.threads import prefetch
+
+Messages = Sequence[dict[str, Any]]
+
+OPEN_ENDED_TOKENS = 512  # the limit on an answer that has no reference to go by
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The target tokens of a conversation: its answers and their stop tokens."""
+
+    ids: torch.Tensor
+    logprobs: torch.Tensor
+
+
+class Answer(NamedTuple):
+    text: str
+    truncated: bool
+
+
+class Job(NamedTuple):
+    """What to do for one conversation: score `whole`, answer `prompt`, or both."""
+
+    whole: Example | None
+    prompt: Example | None
+
+    @property
+    def examples(self) -> list[Example]:
+        return [example for example in self if example is not None]
+
+
+class VLM:
+    def __init__(
+        self,
+        model: VisionLanguageModel,
+        config: Config | None = None,
+        features: FeatureSource | None = None,
+        chat: ChatEncoder | None = None,
+    ) -> None:
+        self.model = model
+        self.config = config or Config()
+        self.features = features or FeatureSource(model)
+        self.chat = chat or ChatEncoder(model.family, self.config.data.max_length)
+
+    def generate(self, messages: Messages, max_new_tokens: int = OPEN_ENDED_TOKENS) -> str:
+        """The greedy answer to messages in the transformers chat form. A final assistant message is not shown."""
+        return self.generate_many([messages], max_new_tokens)[0]
+
+    def generate_many(self, chats: Sequence[Messages], max_new_tokens: int = OPEN_ENDED_TOKENS) -> list[str]:
+        """As `generate`, in batches; chats about the same image share the work on it."""
+        prompts = self.chat.encode_prompts(self._conversations(chats, need_answer=False))
+        _, answers = self.run([Job(None, prompt) for prompt in prompts], max_new_tokens, "Generating")
+        return [answers[prompt].text for prompt in prompts]
+
+    def score(self, messages: Messages) -> Scores:
+        (example,) = self.chat.encode(self._conversations([messages], need_answer=True))
+        scores, _ = self.run([Job(example, None)], 0, "Scoring")
+        return scores[example]
+
+    @torch.no_grad()
+    def run(
+        self, jobs: Sequence[Job], max_new_tokens: int, title: str
+    ) -> tuple[dict[Example, Scores], dict[Example, Answer]]:
+        scores: dict[Example, Scores] = {}
+        answers: dict[Example, Answer] = {}
+        was_training = self.model.training
+        self.model.eval()
+        with progress(title, len(jobs), "row") as bar:
+            for chunk, fetched in prefetch(self._fetch, self._chunks(jobs), workers=2):
+                for batch in self._batches([job.whole for job in chunk], fetched):
+                    counts = [len(example.targets) for example in batch.examples]
+                    rows = map(Scores, batch.targets.cpu().split(counts), (-self.model(batch)).cpu().split(counts))
+                    scores.update(zip(batch.examples, rows, strict=True))
+                for batch in self._batches([job.prompt for job in chunk], fetched):
+                    generated = generate(self.model, batch, self.chat.stop_ids, max_new_tokens)
+                    answers.update(zip(batch.examples, map(self._answer, generated), strict=True))
+                bar.update(len(chunk))
+        self.model.train(was_training)
+        return scores, answers
+
+    def _chunks(self, jobs: Sequence[Job]) -> Iterator[list[Job]]:
+        """Jobs on the same images side by side, with about as many distinct tokens as one pass takes."""
+        by_images: dict[tuple[ImageRef, ...], list[Job]] = {}
+        for job in jobs:
+            by_images.setdefault(job.examples[0].images, []).append(job)
+        size, budget = self.config.eval.batch_size, self.config.trainer.micro_batch_tokens
+        chunk: list[Job] = []
+        tokens = 0
+        for group in by_images.values():
+            for start in range(0, len(group), size):
+                part = group[start : start + size]
+                length = max(len(job.examples[0]) for job in part)
+                if chunk and (len(chunk) + len(part) > size or tokens + length > budget):
+                    yield chunk
+                    chunk, tokens = [], 0
+                chunk += part
+                tokens += length
+        if chunk:
+            yield chunk
+
+    def _fetch(self, chunk: list[Job]) -> tuple[list[Job], dict[ImageRef, Fetched]]:
+        return chunk, self.features.fetch(job.examples[0] for job in chunk)
+
+    def _batches(self, examples: list[Example | None], fetched: dict[ImageRef, Fetched]) -> Iterator[Batch]:
+        present = [example for example in examples if example is not None]
+        share = bool(self.config.reuse.prefix)
+        for batch in pack(present, self.model.family, self.config.trainer.micro_batch_tokens, share):
+            yield self.features.attach(batch, fetched)
+
+    def _answer(self, ids: list[int]) -> Answer:
+        stopped = ids[-1] in self.chat.stop_ids
+        return Answer(self.chat.decode(ids[:-1] if stopped else ids), not stopped)
+
+    @staticmethod
+    def _conversations(chats: Sequence[Messages], need_answer: bool) -> list[Conversation]:
+        open_image = ImageOpener(Path.cwd())
+        return [parse_row({"messages": list(chat)}, "messages", open_image, need_answer) for chat in chats]

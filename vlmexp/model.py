@@ -1,0 +1,97 @@
+"""The root module: encode images, merge, decode, score."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from vlmexp.attention import Attention, TreeAttention, decoder_arguments
+from vlmexp.batch import Batch, Tensors
+from vlmexp.families.base import Family, Stage
+from vlmexp.loss import target_losses
+
+
+class VisionLanguageModel(nn.Module):
+    """A family's model behind one `forward`. Wrap it once it is settled which weights train.
+
+    The leading image stages that no training touches are `frozen_stages`. They run outside `forward`, without
+    gradients, and a batch brings their output.
+    """
+
+    def __init__(self, family: Family, net: PreTrainedModel, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.family = family
+        self.net = net
+        self.compute_dtype = dtype
+        stages = family.stages(net)
+        cut = next((index for index, stage in enumerate(stages) if self._is_tuned(stage)), len(stages))
+        self.frozen_stages, self.tuned_stages = stages[:cut], stages[cut:]
+
+    def forward(self, batch: Batch, attention: Attention | None = None, logits_at: Tensor | None = None) -> Tensor:
+        """The loss of each of the batch's targets [N], or the logits at the given tokens."""
+        with self._autocast():
+            encoded = self._run(self.tuned_stages, list(batch.features.values()))  # each distinct image once
+            features = dict(zip(batch.features, encoded, strict=True))
+            images = [features[image] for image in batch.images]
+            arguments = decoder_arguments(attention or TreeAttention(batch))
+            hidden = self.family.decode(self.net, batch, images, **arguments)  # [T, D]
+            head = self.family.head(self.net)
+            if logits_at is not None:
+                return head(hidden[logits_at])
+            return target_losses(head, hidden[batch.sources], batch.targets, self.family.vocab_size)
+
+    @torch.no_grad()
+    def encode_frozen(self, pixels: list[Tensors]) -> list[Tensors]:
+        with self._autocast():
+            return self._run(self.frozen_stages, pixels)
+
+    def frozen_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Every tensor that the frozen stages read."""
+        for stage in self.frozen_stages:
+            for path in stage.modules:
+                yield from self.net.get_submodule(path).state_dict(prefix=f"{path}.").items()
+
+    @property
+    def device(self) -> torch.device:
+        return self.net.get_input_embeddings().weight.device
+
+    def train(self, mode: bool = True) -> "VisionLanguageModel":
+        super().train(mode)
+        for stage in self.frozen_stages:  # dropout there would make fresh and cached features differ
+            for path in stage.modules:
+                self.net.get_submodule(path).eval()
+        return self
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)
+
+    def _is_tuned(self, stage: Stage) -> bool:
+        return any(
+            isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
+            or any(weight.requires_grad for weight in module.parameters(recurse=False))
+            for path in stage.modules
+            for module in self.net.get_submodule(path).modules()
+        )
+
+    def _run(self, stages: Sequence[Stage], images: list[Tensors]) -> list[Tensors]:
+        """Images whose tiles have one shape go through a stage together, so that nothing is padded."""
+        images = list(images)
+        for stage in stages:
+            alike = defaultdict(list)
+            for index, image in enumerate(images):
+                alike[tuple(tensor.shape[1:] for tensor in image.values())].append(index)
+            for indices in alike.values():
+                members = [images[index] for index in indices]
+                tiles = [len(next(iter(member.values()))) for member in members]
+                output = stage.run({name: self._join([m[name] for m in members]) for name in members[0]})
+                for index, *parts in zip(indices, *(tensor.split(tiles) for tensor in output.values()), strict=True):
+                    images[index] = dict(zip(output, parts, strict=True))
+        return images
+
+    def _join(self, tensors: list[Tensor]) -> Tensor:
+        joined = torch.cat(tensors).to(self.device)
+        return joined.to(self.compute_dtype) if joined.is_floating_point() else joined

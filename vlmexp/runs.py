@@ -1,0 +1,143 @@
+"""The run folder: what is in it, and who may write there."""
+
+import csv
+import io
+import platform
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from vlmexp.config.compose import read_config, to_yaml
+from vlmexp.config.identity import differences
+from vlmexp.config.schema import Config
+from vlmexp.errors import VlmexpError
+from vlmexp.files import PARTIAL_SUFFIX, read_json, remove, write_json, write_text
+
+FORMAT_VERSION = 1
+PACKAGES = ("vlmexp", "torch", "torchvision", "transformers", "peft", "lightning", "tokenizers", "pillow")
+
+
+class Run:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser().absolute()
+        self.config_file = self.folder / "config.yaml"
+        self.inputs_file = self.folder / "inputs.json"  # what the config's names stood for when the run began
+        self.metrics_file = self.folder / "metrics.csv"
+        self.evaluations_file = self.folder / "evaluations.csv"
+        self.predictions_file = self.folder / "predictions.jsonl"
+        self.result_file = self.folder / "result.json"  # written last, so it marks a finished run
+        self.checkpoints = self.folder / "checkpoints"
+        self.adapter = self.folder / "adapter"
+        self.model = self.folder / "model"
+
+    def config(self) -> Config:
+        if not self.config_file.is_file():
+            cause = "it has no config.yaml" if self.folder.exists() else "it does not exist"
+            raise VlmexpError(f"{self.folder} is not a run folder: {cause}.")
+        return read_config(self.config_file)
+
+    def inputs(self) -> dict[str, Any]:
+        return read_versioned(self.inputs_file) if self.inputs_file.exists() else {}
+
+    def result(self) -> dict[str, Any] | None:
+        return read_versioned(self.result_file) if self.result_file.exists() else None
+
+    def weights(self) -> Path:
+        for folder in (self.adapter, self.model):
+            if folder.is_dir():
+                return folder
+        raise VlmexpError(f"The run {self.folder} has no adapter or model yet. Repeat its command to finish it.")
+
+    def check_is_for(self, config: Config, fingerprint: str) -> None:
+        """Refuse a folder that holds other work."""
+        if self.config_file.exists():
+            changes = differences(self.config(), config)
+            if not changes and self.inputs().get("data_fingerprint", fingerprint) != fingerprint:
+                changes = ["the content of the data has changed"]
+            if changes:
+                raise VlmexpError(
+                    f"{self.folder} holds a different run: {'; '.join(changes)}. Choose another output_dir."
+                )
+            return
+        if self.folder.is_file():
+            raise VlmexpError(f"output_dir {self.folder} is a file.")
+        outputs = (self.metrics_file, self.evaluations_file, self.predictions_file, self.result_file)
+        for path in (*outputs, self.inputs_file, self.checkpoints, self.adapter, self.model):
+            if path.exists():
+                raise VlmexpError(f"{path} exists and belongs to no training run. Choose another output_dir.")
+
+    def check_has_no_scores(self) -> None:
+        for path in (self.result_file, self.predictions_file, self.config_file):
+            if path.exists():
+                raise VlmexpError(f"{path} exists already. Choose another output_dir.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.folder / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise VlmexpError(f"Another job is writing to {self.folder}.") from None
+        except OSError as error:
+            raise VlmexpError(f"output_dir {self.folder} cannot be written: {error.strerror}.") from error
+        with lock:
+            yield
+
+    def begin(self, config: Config, inputs: Mapping[str, Any]) -> None:
+        for folder in (self.folder, self.checkpoints):
+            for abandoned in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                remove(abandoned)
+        write_text(self.config_file, to_yaml(config))
+        write_json(self.inputs_file, {"format_version": FORMAT_VERSION, **inputs})
+
+    def finish(self, result: Mapping[str, Any]) -> dict[str, Any]:
+        versions = {"python": platform.python_version(), **{name: version(name) for name in PACKAGES}}
+        whole = {"format_version": FORMAT_VERSION, "output_dir": str(self.folder), **result, "versions": versions}
+        write_json(self.result_file, whole)
+        return whole
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    try:
+        content = read_json(path)
+        newer = content["format_version"] > FORMAT_VERSION
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise VlmexpError(f"{path} is damaged, or was not written by vlmexp.") from error
+    if newer:
+        raise VlmexpError(f"{path} was written by a later release of vlmexp. Upgrade to open it.")
+    return content
+
+
+class StepLog:
+    """A CSV file of numbers by step, which gets each row as it happens."""
+
+    def __init__(self, path: Path, keep_until_step: int) -> None:
+        """Rows beyond `keep_until_step` are from a start that was lost, and are about to be repeated."""
+        self.path = path
+        self.rows: list[Mapping[str, Any]] = []
+        if path.exists():
+            whole_lines = path.read_text().rpartition("\n")[0].splitlines()
+            self.rows = [row for row in csv.DictReader(whole_lines) if int(row["step"]) <= keep_until_step]
+        self.columns = list(self.rows[0]) if self.rows else []
+        if path.exists():
+            self._rewrite()
+
+    def append(self, row: Mapping[str, Any]) -> None:
+        self.rows.append(row)
+        if added := [name for name in row if name not in self.columns]:
+            self.columns += added
+            self._rewrite()
+        else:
+            with self.path.open("a", newline="") as file:
+                csv.DictWriter(file, self.columns, lineterminator="\n").writerow(row)
+
+    def _rewrite(self) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self.columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(self.rows)
+        write_text(self.path, text.getvalue())

@@ -1,0 +1,69 @@
+"""What a run is about to do, in a few lines."""
+
+from vlmexp.batch import Example
+from vlmexp.chat import ChatEncoder
+from vlmexp.config.schema import Config
+from vlmexp.data.schedule import Schedule
+from vlmexp.data.splits import Data
+from vlmexp.features.source import FeatureSource
+from vlmexp.hardware import dtype_name
+from vlmexp.model import VisionLanguageModel
+from vlmexp.tuning import count_parameters
+
+EXAMPLE_CHARACTERS = 700
+
+
+def shortcuts(config: Config, features: FeatureSource) -> dict[str, tuple[bool, str]]:
+    """Whether each kind of reuse is on, with how it works or why it is off."""
+    model = features.model
+    if features.shelf is not None:
+        cut = f"kept after the {model.frozen_stages[-1].name} part, in {features.shelf.cache.root}"
+        cached = True, cut + (f"; {features.shelf.full}" if features.shelf.full else "")
+    elif config.reuse.features:
+        cached = False, f"the {model.tuned_stages[0].name} part trains, so its features change at every step"
+    else:
+        cached = False, "reuse.features=false"
+    if not config.reuse.prefix:
+        shared = False, "reuse.prefix=false"
+    elif config.data.schedule == "shuffled":
+        shared = True, "but data.schedule=shuffled seldom puts an image twice in a step"
+    else:
+        shared = True, f"up to {config.data.questions_per_image} questions on an image share a step"
+    return {"features": cached, "prefix": shared}
+
+
+def summarise(
+    config: Config, features: FeatureSource, data: Data, schedule: Schedule, chat: ChatEncoder, example: Example
+) -> str:
+    model = features.model
+    splits = {"train": data.train, **data.held_out}
+    counts = [
+        f"{name} {len(rows):,} rows on {len({image for row in rows for image in row.images}):,} images"
+        for name, rows in splits.items()
+    ]
+    if config.data.val == "auto" and "val" not in splits:
+        counts.append("too few images to hold any out")
+    lines = [
+        ("model", f"{model.family.checkpoint.name}, {dtype_name(model.compute_dtype)} on {model.device.type}"),
+        *_parts(model, config),
+        ("data", "; ".join(counts)),
+        ("steps", f"{len(schedule):,} of {config.batch_size} conversations, {schedule.steps_per_epoch:,} per epoch"),
+        *(
+            (f"reuse.{name}", f"{'on' if on else 'off'}: {detail}")
+            for name, (on, detail) in shortcuts(config, features).items()
+        ),
+        ("example", f"{example.conversation.origin}, with its targets in [[ ]]"),
+    ]
+    text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in chat.show(example))
+    if len(text) > EXAMPLE_CHARACTERS:
+        text = f"{text[: EXAMPLE_CHARACTERS // 3]} ... {text[-2 * EXAMPLE_CHARACTERS // 3 :]}"
+    lines += [("", line) for line in text.split("\n")]
+    return "\n".join(f"{label:<16}{value}" for label, value in lines)
+
+
+def _parts(model: VisionLanguageModel, config: Config) -> list[tuple[str, str]]:
+    lines = []
+    for part, (trainable, total) in count_parameters(model).items():
+        method = f"LoRA of rank {config.tuning.r}" if part in config.tuning.lora else "full" if trainable else "frozen"
+        lines.append((f"  {part}", f"{method}: {trainable:,} of {total:,} parameters train"))
+    return lines
