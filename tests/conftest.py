@@ -1,0 +1,69 @@
+import os
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import settings
+
+import random_models
+from samples import write_rows, write_samples
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    """Each test has its own working folder and feature cache. Downloaded models stay shared."""
+    from huggingface_hub.constants import HF_HOME
+
+    monkeypatch.setenv("HF_HOME", HF_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", os.fspath(tmp_path / "user-cache"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random checkpoint, by name."""
+    return cache(lambda name="idefics3": random_models.build(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def samples(tmp_path_factory):
+    """A JSONL file with a row of every kind."""
+    return write_samples(tmp_path_factory.mktemp("samples"))
+
+
+@pytest.fixture
+def jsonl(tmp_path, samples):
+    """Writes rows beside copies of the sample images."""
+
+    def write(rows, name="rows.jsonl"):
+        for image in samples.parent.glob("*.png"):
+            if not (tmp_path / image.name).exists():
+                (tmp_path / image.name).write_bytes(image.read_bytes())
+        return write_rows(tmp_path / name, rows)
+
+    return write
+
+
+@pytest.fixture
+def quick(tiny, samples):
+    """Overrides for a short run of a tiny model."""
+    return [
+        f"model.path={tiny()}",
+        "model.dtype=float32",
+        f"data.train={samples}",
+        f"data.val={samples}",
+        "trainer.accelerator=cpu",
+        "batch_size=4",
+        "optim.lr=1e-2",
+        "eval.max_new_tokens=4",
+        "logger=none",
+    ]

@@ -1,0 +1,86 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from random_models import TINY
+from samples import assistant, family_of, noise, qa, user
+from vlmexp import VlmexpError
+from vlmexp.chat import ChatEncoder
+from vlmexp.conversation import Conversation, Message
+from vlmexp.data.sources import read_conversations
+from vlmexp.images import ImageRef
+
+TRICKY = ["<image>", "<end_of_utterance>", "<s>", "<|im_start|>", "Assistant:", "{{ 7 * 7 }}", "\n", "ab", "1", "a b"]
+texts = st.lists(st.sampled_from(TRICKY), max_size=4).map(lambda pieces: "x" + "".join(pieces) + "y")
+
+
+@pytest.fixture(scope="module", params=TINY)
+def chat(request, tiny):
+    return ChatEncoder(family_of(tiny(request.param)))
+
+
+@given(turns=st.lists(st.tuples(texts, st.integers(0, 2), texts), min_size=1, max_size=3))
+def test_targets_are_the_answers_and_their_stop_tokens_whatever_the_text_spells(chat, turns):
+    image = ImageRef.of(noise((30, 20), 0))
+    messages = []
+    for question, images, answer in turns:
+        messages += [Message("user", (*[image] * images, question)), Message("assistant", (answer,))]
+    (example,) = chat.encode([Conversation(tuple(messages))])
+    ids, stop = example.ids, chat.tokenizer.convert_tokens_to_ids(chat.stop_token)
+
+    answers, current = [], []
+    for token in ids[example.targets].tolist():
+        if token == stop:
+            answers.append(chat.decode(current))
+            current = []
+        else:
+            current.append(token)
+    assert (answers, current) == ([answer for _, _, answer in turns], [])
+    per_image = chat.family.image_text(image).count(chat.image_token)
+    assert (ids == chat.family.image_token_id).sum() == per_image * sum(images for _, images, _ in turns)
+    assert (ids[list(example.image_starts)] == chat.family.image_token_id).all()
+
+
+def test_the_prompt_holds_nothing_of_the_last_answer(chat, samples):
+    conversations = read_conversations(str(samples))
+    for whole, prompt in zip(chat.encode(conversations), chat.encode_prompts(conversations), strict=True):
+        assert whole.ids[: len(prompt)].tolist() == prompt.ids.tolist()
+        assert chat.decode(whole.ids[len(prompt) :].tolist()) == whole.conversation.references[0]
+
+
+def test_an_example_is_shown_with_its_targets_marked(tiny, jsonl):
+    chat = ChatEncoder(family_of(tiny(), do_image_splitting=False))
+    (example,) = chat.encode(read_conversations(str(jsonl([qa("wide", "Total?", "12")]))))
+    assert chat.show(example) == (
+        "<|im_start|>User:<fake_token_around_image><global-img><image>*4<fake_token_around_image>Total?"
+        "<end_of_utterance>\nAssistant:[[ 12<end_of_utterance>]]"
+    )
+
+
+def test_a_long_row_is_refused_and_not_cut(tiny, jsonl):
+    rows = read_conversations(str(jsonl([qa(None, "Hi", "Ho"), qa("wide", "Hi", "Ho " * 50)])))
+    with pytest.raises(VlmexpError, match=r"rows.jsonl:2: it takes \d+ tokens, and the limit is 60"):
+        ChatEncoder(family_of(tiny()), max_length=60).encode(rows)
+
+
+def test_an_id_beyond_the_embedding_table_is_named(tiny, jsonl):
+    family = family_of(tiny())
+    family.tokenizer.add_tokens(["<extra>"])
+    with pytest.raises(VlmexpError, match=r"rows.jsonl:1: token '<extra>' has id \d+, but the embedding table"):
+        ChatEncoder(family).encode(read_conversations(str(jsonl([qa(None, "Hi", "<extra>")]))))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda template: "{{ messages | length }}" + template, "rewrites earlier text"),
+        (lambda template: template.replace("'<image>'", "''"), "shows 0 of the row's 1 images"),
+        (lambda template: "{{ raise_exception('no') if messages | length > 2 }}" + template, "rows.jsonl:1: no"),
+    ],
+)
+def test_a_template_that_would_mislabel_is_refused(tiny, jsonl, change, message):
+    family = family_of(tiny())
+    family.processor.chat_template = change(family.processor.chat_template)
+    row = {"image": "wide.png", "messages": [user("a"), assistant("b"), user("c"), assistant("d")]}
+    with pytest.raises(VlmexpError, match=message):
+        ChatEncoder(family).encode(read_conversations(str(jsonl([row]))))

@@ -1,0 +1,26 @@
+import torch
+from torch.nn.functional import cross_entropy
+
+from vlmexp import loss
+
+
+def test_logits_kept_for_the_backward_pass_are_bounded(monkeypatch):
+    vocabulary, rows = 1000, 16
+    monkeypatch.setattr(loss, "MAX_LOGITS", rows * vocabulary)
+    head = torch.nn.Linear(8, vocabulary)
+    hidden, targets = torch.randn(640, 8, requires_grad=True), torch.randint(vocabulary, (640,))
+    kept = {}
+
+    def keep(tensor):
+        if tensor.shape[1:] == (vocabulary,) and len(tensor) != 8:
+            kept[tensor.data_ptr()] = tensor.numel()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        losses = loss.target_losses(head, hidden, targets, vocabulary)
+    assert sum(kept.values()) == rows * vocabulary
+
+    expected = cross_entropy(head(hidden), targets, reduction="none")
+    torch.testing.assert_close(losses, expected)
+    gradients = [torch.autograd.grad(each.mean(), [hidden, head.weight]) for each in (losses, expected)]
+    torch.testing.assert_close(*gradients)
