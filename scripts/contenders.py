@@ -67,16 +67,17 @@ def run_trl(workload: Workload, workers: int, output: Path) -> Measurement:
     from trl import SFTConfig, SFTTrainer
 
     from vlmexp.checkpoint import Checkpoint
+    from vlmexp.config.schema import ModelConfig
     from vlmexp.families import open_family
     from vlmexp.hardware import pick_device, pick_dtype
-    from vlmexp.tuning import lora_targets, module_paths
+    from vlmexp.tuning import lora_targets
 
     device = pick_device("auto")
     dtype = pick_dtype(workload.dtype, device)
     processor = AutoProcessor.from_pretrained(workload.model, **workload.processor)
     model = AutoModelForImageTextToText.from_pretrained(workload.model, dtype=dtype).to(device)
-    family = open_family(Checkpoint.open(workload.model), workload.processor)
-    targets = lora_targets(family, model, module_paths(family, ["language"]))
+    family = open_family(Checkpoint.open(workload.model), ModelConfig(processor=workload.processor))
+    targets = lora_targets(family, model, ["language"])
     del family
     settings = SFTConfig(
         output_dir=str(output),

@@ -3,10 +3,16 @@
 It preprocesses and finds its labels for itself, so that a mistake in vlmexp cannot cancel out.
 """
 
+from types import SimpleNamespace
+
 import torch
 from peft import LoraConfig, get_peft_model
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
+
+from samples import family_of
+from vlmexp.chat import ChatEncoder
+from vlmexp.families.ported import PortedFamily
 
 
 def as_chat(messages):
@@ -18,9 +24,22 @@ def as_chat(messages):
     return [{"role": message.role, "content": list(map(item, message.content))} for message in messages]
 
 
+def plain_for(path, as_stored=False, **processor_options):
+    """Unless `as_stored`, it gets the template that vlmexp would use."""
+    family = family_of(path, **processor_options)
+    if isinstance(family, PortedFamily) and not getattr(family, "is_native", False):
+        return PlainPort(family)
+    plain = Plain(path, **processor_options, **({"backend": "pil"} if isinstance(family, PortedFamily) else {}))
+    if not as_stored:
+        plain.processor.chat_template = family.chat_template
+    return plain
+
+
 class Plain:
-    def __init__(self, path, **processor_options):
+    def __init__(self, path, backend=None, **processor_options):
         self.processor = AutoProcessor.from_pretrained(path, **processor_options)
+        if backend:
+            self.processor.image_processor = AutoImageProcessor.from_pretrained(path, backend=backend)
         self.model = AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32)
 
     def copy_from(self, model):
@@ -29,27 +48,34 @@ class Plain:
         targets = [name.removesuffix(".lora_A.default.weight") for name in ours if ".lora_A." in name]
         if targets:
             settings = model.net.peft_config["default"]
-            get_peft_model(self.model, LoraConfig(r=settings.r, lora_alpha=settings.lora_alpha, target_modules=targets))
+            lora = LoraConfig(r=settings.r, lora_alpha=settings.lora_alpha, target_modules=targets)
+            get_peft_model(self.model, lora)
         self.model.load_state_dict(model.net.state_dict())
         for name, weight in self.model.named_parameters():
             weight.requires_grad_(ours[name].requires_grad)
         return self
 
-    def inputs(self, messages, prompt=False):
+    def inputs(self, messages, prompt=False, training=False):
+        variables = {"training": training} if "training" in self.processor.chat_template else {}
         return self.processor.apply_chat_template(
-            as_chat(messages), add_generation_prompt=prompt, tokenize=True, return_dict=True, return_tensors="pt"
+            as_chat(messages),
+            add_generation_prompt=prompt,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+            **variables,
         )
 
     def labelled(self, conversation):
         """An answer is what follows the tokens of its prompt, up to the last special token of its turn."""
-        inputs = self.inputs(conversation.messages)
+        inputs = self.inputs(conversation.messages, training=True)
         ids = inputs["input_ids"][0]
         labels = torch.full_like(ids, -100)
         special = {id for id, token in self.processor.tokenizer.added_tokens_decoder.items() if token.special}
         for turn, message in enumerate(conversation.messages):
             if message.role == "assistant":
-                start = self.inputs(conversation.messages[:turn], prompt=True)["input_ids"].shape[1]
-                end = self.inputs(conversation.messages[: turn + 1])["input_ids"].shape[1]
+                start = self.inputs(conversation.messages[:turn], prompt=True, training=True)["input_ids"].shape[1]
+                end = self.inputs(conversation.messages[: turn + 1], training=True)["input_ids"].shape[1]
                 while ids[end - 1].item() not in special:
                     end -= 1
                 labels[start:end] = ids[start:end]
@@ -75,3 +101,46 @@ class Plain:
             **inputs, do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=list(stop_ids), pad_token_id=0
         )
         return output[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+class PlainPort(Plain):
+    """For a family that transformers lacks: one row at a time under ordinary causal attention, with no cache.
+
+    It shares the family's tokens and image code with the fast path; test_reference.py holds those to the authors'.
+    """
+
+    def __init__(self, family):
+        self.family, self.chat = family, ChatEncoder(family)
+        self.model = family.load_model(torch.float32)
+        self.model.get_decoder().config._attn_implementation = "eager"
+
+    def logits(self, example, ids):
+        features = {}
+        for image in example.images:
+            features[image] = self.family.preprocess(image.decode())
+            for stage in self.family.stages(self.model):
+                features[image] = stage.run(features[image])
+        slots = torch.from_numpy(example.ids == self.family.image_token_id).nonzero()[:, 0]
+        everywhere = torch.arange(len(ids))
+        row = SimpleNamespace(
+            ids=ids, positions=everywhere, image_slots=slots, images=example.images, features=features
+        )
+        return self.family.logits(self.model, self.family.decode(self.model, row, everywhere))
+
+    def backward(self, conversations):
+        examples, logits, targets = self.chat.encode(conversations), [], []
+        for example in examples:
+            ids = torch.from_numpy(example.ids)
+            logits.append(self.logits(example, ids)[example.targets - 1])
+            targets.append(ids[example.targets])
+        loss = torch.nn.functional.cross_entropy(torch.cat(logits), torch.cat(targets))
+        if loss.requires_grad:
+            loss.backward()
+        return loss.item(), [row.detach() for row in logits]
+
+    @torch.no_grad()
+    def generate(self, conversation, max_new_tokens, stop_ids):
+        (prompt,), answer = self.chat.encode_prompts([conversation]), []
+        while len(answer) < max_new_tokens and not (answer and answer[-1] in stop_ids):
+            answer.append(self.logits(prompt, torch.tensor([*prompt.ids, *answer]))[-1].argmax().item())
+        return answer

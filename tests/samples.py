@@ -4,12 +4,15 @@ import csv
 import json
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 from vlmexp import libraries
 from vlmexp.checkpoint import Checkpoint
-from vlmexp.config.schema import TuningConfig
+from vlmexp.cli import main
+from vlmexp.config.schema import ModelConfig, TuningConfig
 from vlmexp.families import open_family
 from vlmexp.tuning import tune
 
@@ -67,7 +70,7 @@ def write_samples(folder):
 
 def family_of(path, **options):
     libraries.settle()
-    return open_family(Checkpoint.open(str(path)), options)
+    return open_family(Checkpoint.open(str(path)), ModelConfig(processor=options))
 
 
 def tuned_model(family, dtype=torch.float32, **tuning):
@@ -91,3 +94,15 @@ def read_csv(path):
 
 def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def tensor_layout(folder):
+    """Each stored tensor's shape and dtype."""
+    tensors = {name: t for path in folder.glob("*.safetensors") for name, t in load_file(path).items()}
+    return {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+
+
+def error_of(*arguments):
+    with pytest.raises(SystemExit) as raised:
+        main(list(map(str, arguments)))
+    return str(raised.value.code)

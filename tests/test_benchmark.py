@@ -26,10 +26,16 @@ def test_both_sides_start_from_the_same_loss_offline(tmp_path, name):
     assert empty["vlmexp"]["losses"][0] == pytest.approx(empty["trl"]["losses"][0], rel=1e-3)
 
 
-@pytest.mark.parametrize(("name", "parameters"), [("smolvlm-256m", 256_484_928), ("idefics2-8b", 8_402_768_112)])
-def test_full_size_models_have_the_published_size(name, parameters):
-    from transformers import AutoModelForImageTextToText
-
-    with torch.device("meta"):
-        model = AutoModelForImageTextToText.from_config(random_models.FULL_SIZE[name]()[0])
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("smolvlm-256m", 256_484_928),
+        ("idefics2-8b", 8_402_768_112),
+        ("ovis2.5-2b", 2_570_429_672),
+        ("ovis2.5-9b", 9_174_807_784),
+        ("xcomposer2-4khd", pytest.approx(8.60e9, abs=0.005e9)),
+    ],
+)
+def test_full_size_models_have_the_published_size(tmp_path, name, parameters):
+    model = random_models.new_model(name, tmp_path, torch.bfloat16, "meta")
     assert sum(weight.numel() for weight in model.parameters()) == parameters

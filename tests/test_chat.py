@@ -41,8 +41,8 @@ def test_targets_are_the_answers_and_their_stop_tokens_whatever_the_text_spells(
     assert (ids[list(example.image_starts)] == chat.family.image_token_id).all()
 
 
-def test_the_prompt_holds_nothing_of_the_last_answer(chat, samples):
-    conversations = read_conversations(str(samples))
+def test_the_prompt_holds_nothing_of_the_answer(chat, samples):
+    conversations = [row for row in read_conversations(str(samples)) if len(row.messages) < 4]
     for whole, prompt in zip(chat.encode(conversations), chat.encode_prompts(conversations), strict=True):
         assert whole.ids[: len(prompt)].tolist() == prompt.ids.tolist()
         assert chat.decode(whole.ids[len(prompt) :].tolist()) == whole.conversation.references[0]
@@ -80,7 +80,7 @@ def test_an_id_beyond_the_embedding_table_is_named(tiny, jsonl):
 )
 def test_a_template_that_would_mislabel_is_refused(tiny, jsonl, change, message):
     family = family_of(tiny())
-    family.processor.chat_template = change(family.processor.chat_template)
+    family.chat_template = change(family.chat_template)
     row = {"image": "wide.png", "messages": [user("a"), assistant("b"), user("c"), assistant("d")]}
     with pytest.raises(VlmexpError, match=message):
         ChatEncoder(family).encode(read_conversations(str(jsonl([row]))))

@@ -9,16 +9,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import vlmexp
-from samples import ROWS, qa, read_jsonl, user
+from samples import ROWS, error_of, qa, read_jsonl, user
 from vlmexp.cli import main
 from vlmexp.config.compose import compose
 from vlmexp.config.identity import run_name
-
-
-def error_of(*arguments):
-    with pytest.raises(SystemExit) as raised:
-        main(list(map(str, arguments)))
-    return str(raised.value.code)
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +68,7 @@ def test_a_cut_image_is_found_before_step_one(quick, jsonl, tmp_path, split, fea
 
 def test_models_that_cannot_be_trained_are_refused(quick, tiny, tmp_path):
     broken = shutil.copytree(tiny(), tmp_path / "broken")
-    weights = load_file(broken / "model.safetensors")
+    weights = {name: t for path in broken.glob("*.safetensors") for name, t in load_file(path).items()}
     save_file({name: t.clone() for name, t in weights.items() if "connector" not in name}, broken / "model.safetensors")
     assert "which would be left random" in error_of("train", *quick, "model.path=broken")
     os.truncate(broken / "model.safetensors", 2000)
@@ -180,7 +174,7 @@ def test_a_prompt_stays_as_typed(run, tmp_path, prompt):
 def test_an_adapter_that_does_not_fit_is_refused(run, tmp_path):
     path = shutil.copytree(run / "adapter", tmp_path / "adapter") / "adapter_model.safetensors"
     save_file({name.replace("layers.1", "layers.7"): t.clone() for name, t in load_file(path).items()}, path)
-    with pytest.raises(vlmexp.VlmexpError, match="does not fit its base model"), pytest.warns(match="missing"):
+    with pytest.raises(vlmexp.VlmexpError, match="does not fit its base model"):
         vlmexp.load("adapter")
 
 

@@ -3,7 +3,7 @@ import torch
 
 import vlmexp
 from parity import assert_same_step, fast_step, plain_step
-from plain import Plain
+from plain import plain_for
 from random_models import TINY
 from samples import family_of, tuned_model
 from vlmexp.data.sources import read_conversations
@@ -18,7 +18,7 @@ def test_the_fast_path_on_cuda_equals_the_plain_one_on_the_cpu(tiny, samples, tm
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     conversations = read_conversations(str(samples))
     model = tuned_model(family_of(tiny(name)), full=full)
-    expected = plain_step(Plain(tiny(name)), model, conversations)
+    expected = plain_step(plain_for(tiny(name)), model, conversations)
     assert_same_step(fast_step(model.cuda(), conversations, Cache(tmp_path)), expected, tolerance=1e-4)
 
 

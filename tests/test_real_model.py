@@ -1,10 +1,12 @@
 import pytest
 import torch
 
+import vlmexp
 from parity import assert_same_step, fast_step, plain_step
 from plain import Plain
-from samples import assistant, family_of, qa, tuned_model, user
+from samples import assistant, family_of, qa, read_jsonl, tuned_model, user
 from vlmexp.chat import ChatEncoder
+from vlmexp.cli import main
 from vlmexp.data.invoices import invoice_rows
 from vlmexp.data.sources import read_conversations
 from vlmexp.features.store import Cache
@@ -42,9 +44,25 @@ def test_split_images_get_the_processors_tokens(samples):
         assert example.targets.tolist() == (labels["labels"][0] != -100).nonzero()[:, 0].tolist()
 
 
+def test_an_export_answers_in_plain_transformers_as_the_run_does(jsonl, tmp_path):
+    rows = list(invoice_rows(1))
+    (tmp_path / "invoice.png").write_bytes(rows[0]["image"])
+    file = jsonl([qa("invoice", row["question"], f"Answer: {row['answer']}") for row in rows])
+    settings = ["model.processor.do_image_splitting=false", "optim.lr=2e-3", "trainer.max_steps=12", "logger=none"]
+    vlmexp.train([f"data.train={file}", "data.val=null", *settings, "output_dir=run"])
+    main(["export", "run=run", "to=merged"])
+    main(["predict", "run=run", f"file={file}", "to=answers.jsonl"])
+    plain, answers = Plain("merged"), []
+    for conversation in read_conversations(str(file)):
+        inputs = plain.inputs(conversation.prompt, prompt=True)
+        assert inputs["pixel_values"].shape[1] == 1  # not split, as in training
+        output = plain.model.generate(**inputs, max_new_tokens=30)[0, inputs["input_ids"].shape[1] :]
+        answers.append(plain.processor.decode(output, skip_special_tokens=True).strip())
+    assert answers == [row["prediction"] for row in read_jsonl(tmp_path / "answers.jsonl")]
+    assert all(answer.startswith("Answer: ") for answer in answers)  # which the untuned model never writes
+
+
 @pytest.mark.slow
 def test_the_demo_learns():
-    import vlmexp
-
     result = vlmexp.train(["experiment=demo"])
     assert result["metrics"]["val/anls"] > max(0.9, result["metrics_before"]["val/anls"] + 0.3)

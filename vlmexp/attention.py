@@ -33,20 +33,37 @@ def decoder_arguments(attention: Attention) -> dict[str, Any]:
     return {"vlmexp_attention": attention, "attention_mask": torch.empty(1, 1, 0, 0), "use_cache": False}
 
 
-def _dispatch(
+def attention_forward(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
     attention = kwargs.get("vlmexp_attention")
     if attention is None:  # a plain call of the transformers model
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    options = {"scale": kwargs.get("scaling"), "dropout_p": kwargs.get("dropout", 0.0)}
+    options = {"scale": kwargs.get("scaling"), "dropout_p": kwargs.get("dropout", 0.0), "cap": kwargs.get("softcap")}
     # Under autocast, rotary embeddings can leave queries and keys wider than values.
     query, key = query.to(value.dtype), key.to(value.dtype)
     return attention(module, query, key, value, kwargs.get("sliding_window"), **options), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _dispatch)
+AttentionInterface.register(IMPLEMENTATION, attention_forward)
 AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, cap: float | None = None, **options: Any
+) -> Tensor:
+    """Causal unless there is an additive mask. No fused kernel caps the scores, as Gemma 2 does."""
+    if cap is None:
+        return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True, **options)
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    scores = (query @ key.mT * (options["scale"] / cap)).tanh() * cap
+    mask = scores.new_full(scores.shape[-2:], -torch.inf).triu(1) if mask is None else mask
+    weights = (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype)
+    return nn.functional.dropout(weights, options["dropout_p"]) @ value
+
+
+def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
 @dataclass(frozen=True)
@@ -98,7 +115,7 @@ class TreeAttention:
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
         key_counts = [len(block.keys) for block in self.blocks]
         outputs = [
-            scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True, **options)
+            _attend(q, k, v, mask, **options)
             for q, k, v, mask in zip(
                 query.split([len(block.queries) for block in self.blocks], 2),
                 key.split(key_counts, 2),
@@ -113,13 +130,13 @@ class TreeAttention:
         """The additive mask, or None for one whole conversation, which the causal kernel does faster."""
         q, k, depth = block.queries[:, None], block.keys[None, :], self.batch.depth
         whole = len(block.keys) == len(block.queries) == depth[block.queries[-1]] + 1
-        if whole and (window is None or len(block.keys) <= window):
+        reach = self.batch.reach[q]
+        if whole and (reach == q).all() and (window is None or len(block.keys) <= window):
             return None
-        visible = (k <= q) & (q < self.batch.subtree_end[k])
+        visible = (k <= reach) & (q < self.batch.subtree_end[k])
         if window is not None:
             visible &= depth[q] - depth[k] < window
-        hidden = torch.from_numpy(~visible).to(self.device)
-        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return _additive(torch.from_numpy(visible).to(self.device), dtype)
 
 
 class GrowingAttention:
@@ -159,7 +176,5 @@ class GrowingAttention:
         recent = slice(-window if window else None, None)
         # The query heads that share a key head stand in for a sequence of queries.
         grouped = query.transpose(0, 2).reshape(rows, key_heads, -1, width)
-        output = scaled_dot_product_attention(
-            grouped, keys[:, :, recent], values[:, :, recent], self.visible[:, None, None, recent], **options
-        )
-        return output.reshape(1, rows, -1, width)
+        mask = _additive(self.visible[:, None, None, recent], query.dtype)
+        return _attend(grouped, keys[:, :, recent], values[:, :, recent], mask, **options).reshape(1, rows, -1, width)

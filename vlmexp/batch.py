@@ -41,11 +41,14 @@ class Example:
 
 @dataclass(frozen=True)
 class Batch:
-    """Examples as a forest of tokens in depth-first order. Token q sees token k when k <= q < subtree_end[k]."""
+    """Examples as a forest of tokens in depth-first order. Token q sees token k when k <= reach[q]
+    and q < subtree_end[k].
+    """
 
     examples: list[Example]
     paths: list[np.ndarray]  # per example, where its tokens lie in the batch
     subtree_end: np.ndarray  # [T]
+    reach: np.ndarray  # [T] the token itself, or the end of its image where those tokens all see each other
     depth: np.ndarray  # [T] a token's index within its own conversation
     ids: Tensor  # [T]
     positions: Tensor  # [T], or [axes, T] for multi-axis rotary embeddings

@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2 import TemplateError
@@ -13,9 +14,8 @@ from tokenizers import Encoding, Tokenizer, normalizers
 from vlmexp.batch import Example
 from vlmexp.console import progress
 from vlmexp.conversation import Conversation, Message
-from vlmexp.errors import DataError, VlmexpError
-from vlmexp.families.base import Chat, Family
-from vlmexp.files import read_json
+from vlmexp.errors import DataError, VlmexpError, first_line
+from vlmexp.families.base import Family
 from vlmexp.images import ImageRef
 
 # A Unicode noncharacter. It is put inside any special token that a user's text spells, so that the tokenizer does not
@@ -38,7 +38,7 @@ class ChatEncoder:
 
     def __init__(self, family: Family, max_length: int | None = None) -> None:
         self.family = family
-        self.max_length = max_length or family.max_length
+        self.max_length = min(max_length or family.max_length, family.max_length)
         self.tokenizer = family.tokenizer
         self.backend: Tokenizer = self.tokenizer.backend_tokenizer
         self.backend.no_padding()
@@ -78,7 +78,7 @@ class ChatEncoder:
     def stop_token(self) -> str:
         """The special token with which the template ends an answer."""
         probe = [Message("user", ("?",)), Message("assistant", (ESCAPE,))]
-        closing = self.family.render(self._chat(probe), False).rpartition(ESCAPE)[2]
+        closing = self._apply(probe).rpartition(ESCAPE)[2]
         if not (found := self.special.search(closing)):
             raise VlmexpError("The chat template ends answers with no special token, so a model could never stop.")
         return found[0]
@@ -86,8 +86,7 @@ class ChatEncoder:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """The template's stop token, and those at which the checkpoint's own generation ends."""
-        path = self.family.checkpoint.folder / "generation_config.json"
-        declared = read_json(path).get("eos_token_id", []) if path.exists() else []
+        declared = self.family.checkpoint.side_file("generation_config.json").get("eos_token_id", [])
         ids = [self.tokenizer.convert_tokens_to_ids(self.stop_token), *np.atleast_1d(declared).tolist()]
         return frozenset(id for id in ids if id is not None)
 
@@ -99,7 +98,7 @@ class ChatEncoder:
                 for conversation in chunk:
                     try:
                         rows.append(self._render(conversation, as_prompt))
-                    except (DataError, TemplateError) as error:
+                    except (DataError, TemplateError, ValueError) as error:  # the last from an image of no use
                         faults.append(f"{conversation.origin}: {error}")
                 encodings = self.backend.encode_batch([row.text for row in rows], add_special_tokens=False)
                 for row, encoding in zip(rows, encodings, strict=True):
@@ -117,33 +116,61 @@ class ChatEncoder:
     def _unescaped(self, text: str) -> Encoding:
         return (self._unescaping_backend if ESCAPE in text else self.backend).encode(text, add_special_tokens=False)
 
-    def _chat(self, messages: Sequence[Message]) -> Chat:
-        def item(content: str | ImageRef) -> dict[str, str]:
-            if isinstance(content, ImageRef):
-                return {"type": "image"}
-            return {"type": "text", "text": self._escape(content)}
+    def _apply(self, messages: Sequence[Message], prompt: bool = False, **variables: Any) -> str:
+        """The template's text."""
+        return self._apply_with(messages, self._takes_typed_items, add_generation_prompt=prompt, **variables)
 
-        return [{"role": message.role, "content": list(map(item, message.content))} for message in messages]
+    def _apply_with(self, messages: Sequence[Message], typed: bool, **variables: Any) -> str:
+        def content(items: Sequence[str | ImageRef]) -> Any:
+            if typed:
+                return [
+                    {"type": "text", "text": self._escape(x)} if isinstance(x, str) else {"type": "image"}
+                    for x in items
+                ]
+            return "".join(self._escape(x) if isinstance(x, str) else self.family.placeholder for x in items)
 
-    def _segments(self, chat: Chat) -> list[str]:
+        chat = [{"role": message.role, "content": content(message.content)} for message in messages]
+        template = self.family.chat_template
+        return self.tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False, **variables)
+
+    @cached_property
+    def _takes_typed_items(self) -> bool:
+        """A template that was written for strings would fail on a list of items, or print it as Python does."""
+        probe = [Message("user", (ESCAPE,))]
+        with suppress(TypeError, TemplateError):
+            text = self._apply_with(probe, typed=True)
+            if ESCAPE in text:
+                return True
+        try:
+            text = self._apply_with(probe, typed=False)
+        except (TypeError, TemplateError) as error:
+            raise VlmexpError(f"The chat template fails: {first_line(error)}") from error
+        if ESCAPE not in text:
+            raise VlmexpError("The chat template does not show the text of a message.")
+        return False
+
+    def _segments(self, messages: Sequence[Message]) -> list[str]:
         """The rendered chat, cut into context and answer in turn. Nothing after the last answer affects the loss."""
         segments, done = [], ""
-        for turn, message in enumerate(chat):
-            if message["role"] == "assistant":
-                prompt = self.family.render(chat[:turn], True)
-                answered = self.family.render(chat[: turn + 1], False)
+        for turn, message in enumerate(messages):
+            if message.role == "assistant":
+                variables = self.family.template_variables(True, message.text)
+                prompt = self._apply(messages[:turn], prompt=True, **variables)
+                answered = self._apply(messages[: turn + 1], **variables)
                 answer, stop, _ = answered[len(prompt) :].rpartition(self.stop_token)
                 if not (prompt.startswith(done) and answered.startswith(prompt) and stop):
                     raise DataError(["the chat template rewrites earlier text, so the answers cannot be located"])
                 segments += [prompt[len(done) :], answer + stop]
                 done = prompt + answer + stop
+        segments[-1] += self.family.last_targets
         return segments
 
     def _render(self, conversation: Conversation, as_prompt: bool) -> _Rendered:
         if as_prompt:
-            segments = [self.family.render(self._chat(conversation.prompt), True)]
+            variables = self.family.template_variables(False, next(iter(conversation.references), None))
+            segments = [self._apply(conversation.prompt, prompt=True, **variables)]
         else:
-            segments = self._segments(self._chat(conversation.messages))
+            segments = self._segments(conversation.messages)
         images = conversation.images
         counts = [segment.count(self.family.placeholder) for segment in segments]
         if sum(counts) != len(images):
@@ -183,7 +210,9 @@ class ChatEncoder:
     def _fault(self, example: Example) -> str | None:
         if len(example) > self.max_length:
             return f"it takes {len(example)} tokens, and the limit is {self.max_length} (data.max_length)"
-        if (highest := int(example.tokens.max())) >= self.family.vocab_size:
+        if (
+            highest := int(example.tokens[example.tokens != self.family.image_token_id].max())
+        ) >= self.family.vocab_size:
             token = self.tokenizer.convert_ids_to_tokens(highest)
             return f"token {token!r} has id {highest}, but the embedding table has only {self.family.vocab_size} rows"
         return None

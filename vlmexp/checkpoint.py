@@ -9,19 +9,21 @@ from huggingface_hub import snapshot_download
 from vlmexp.errors import VlmexpError, first_line
 from vlmexp.files import read_json
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
-_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
+# Config, tokenizer, processor, code and licence: all of a checkpoint that is needed or passed on, besides its weights.
+SIDE_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*"]
+SETTINGS_FILE = "vlmexp.json"
+_WEIGHTS = {"model.safetensors": "*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Opening one fetches its config, tokenizer and processor. The weights come when they are asked for."""
+    """Opening one fetches its side files. The weights come when they are asked for."""
 
     name: str  # the hub id or the absolute path
     revision: str | None  # the commit on the hub; None for a folder
     folder: Path
     config: dict[str, Any]
-    processor_folder: Path
+    settings: dict[str, Any]  # the preprocessing and template that vlmexp trained it with, if it did
 
     @classmethod
     def open(cls, name: str, revision: str | None = None) -> "Checkpoint":
@@ -31,24 +33,32 @@ class Checkpoint:
         elif name.startswith(("/", ".", "~")) or name.count("/") != 1:
             raise VlmexpError(f"The model '{name}' is neither a folder nor a hub id such as 'owner/name'.")
         else:
-            folder = _download(name, revision, _SMALL_FILES)
+            folder = _download(name, revision, SIDE_FILES)
             revision = folder.name
         try:
-            return cls(name, revision, folder, read_json(folder / "config.json"), folder)
+            config = read_json(folder / "config.json")
         except (OSError, ValueError) as error:
             raise VlmexpError(f"The model '{name}' has no readable config.json: {first_line(error)}") from error
+        return cls(name, revision, folder, config, {}).with_settings_from(folder)
 
-    def with_processor_from(self, folder: Path) -> "Checkpoint":
-        """An adapter folder may bring the tokenizer and preprocessing that it was trained with."""
-        return replace(self, processor_folder=folder) if (folder / "processor_config.json").exists() else self
+    def with_settings_from(self, folder: Path) -> "Checkpoint":
+        path = folder / SETTINGS_FILE
+        return replace(self, settings=read_json(path)) if path.exists() else self
+
+    def side_file(self, name: str) -> dict[str, Any]:
+        """The content of a JSON file that a checkpoint may lack."""
+        return read_json(self.folder / name) if (self.folder / name).exists() else {}
 
     def weight_files(self) -> list[Path]:
-        for pattern in _WEIGHT_FILES:
+        for single, pattern in _WEIGHTS.items():
             if self.revision is not None:
                 _download(self.name, self.revision, [pattern])
-            if files := sorted(self.folder.glob(pattern)):
-                return files
-        raise VlmexpError(f"The model '{self.name}' has no weights ({' or '.join(_WEIGHT_FILES)}).")
+            if (self.folder / single).exists():
+                return [self.folder / single]
+            shards = sorted(set(self.side_file(f"{single}.index.json").get("weight_map", {}).values()))
+            if shards and any(self.folder.glob(pattern)):
+                return [self.folder / Path(shard).name for shard in shards]
+        raise VlmexpError(f"The model '{self.name}' has no weights ({' or '.join(_WEIGHTS)}, whole or in shards).")
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

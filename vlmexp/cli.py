@@ -76,6 +76,28 @@ def predict(arguments: list[str]) -> None:
         print(json_lines(records) if "file" in own else records[0]["prediction"] + "\n", end="")
 
 
+def export(arguments: list[str]) -> None:
+    """Merge a run into a checkpoint in its base's layout, and verify it.
+
+    vlmexp export run=DIR to=DIR
+    vlmexp export run=DIR to=DIR adapter=true           unmerged, in the module names of the base's own code
+    vlmexp export run=DIR to=DIR push_to=OWNER/NAME     also to a new hub repository; private unless public=true
+    """
+    from vlmexp import commands
+
+    own, overrides = _split(arguments, "run", "to", "adapter", "push_to", "public")
+    if not own.get("run", [""])[-1] or not own.get("to", [""])[-1]:
+        raise VlmexpError("Give run=DIR and to=DIR.")
+    flags = {name: own.get(name, ["false"])[-1].lower() for name in ("adapter", "public")}
+    for name, value in flags.items():
+        if value not in ("true", "false"):
+            raise VlmexpError(f"{name} cannot be '{value}'. {suggest(value, ['true', 'false'])}")
+    config, run = _configure(own, overrides)
+    assert run is not None
+    target, push_to = Path(own["to"][-1]).expanduser().absolute(), own.get("push_to", [None])[-1]
+    commands.export(config, run, target, flags["adapter"] == "true", push_to, flags["public"] == "true")
+
+
 def cache(arguments: list[str]) -> None:
     """Show or clear the feature cache.
 
@@ -95,6 +117,7 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": train,
     "eval": evaluate,
     "predict": predict,
+    "export": export,
     "cache": cache,
 }
 

@@ -87,6 +87,26 @@ def predict(config: Config, run: Run | None, conversations: list[Conversation]) 
     return [describe(prompt.conversation, answers[prompt]) for prompt in prompts]
 
 
+def export(config: Config, run: Run, target: Path, adapter: bool, push_to: str | None, public: bool) -> None:
+    if target.exists() or target.is_symlink():
+        raise VlmexpError(f"{target} exists already, and an export never overwrites.")
+
+    from vlmexp.weights.export import export_adapter, export_merged
+    from vlmexp.weights.hub import upload
+
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if adapter:
+            export_adapter(run, config, target)
+            print(f"Wrote the adapter, in its base's module names, to {target}")
+        else:
+            print(f"Wrote {target} and reloaded it: {export_merged(run, config, target)}")
+    except OSError as error:
+        raise VlmexpError(f"{target} cannot be written: {error.strerror or error}.") from error
+    if push_to:
+        print(f"Uploaded it, {'public' if public else 'private'}, to {upload(target, push_to, public)}")
+
+
 def show_cache(config: Config, clear: bool) -> None:
     cache = Cache(config.cache.dir, config.cache.max_gb)
     rows, used = [], 0
@@ -107,10 +127,10 @@ def show_cache(config: Config, clear: bool) -> None:
 def _open(config: Config, run: Run | None) -> "VLM":
     from vlmexp.features.source import FeatureSource
     from vlmexp.inference import VLM
-    from vlmexp.loading import load_model
+    from vlmexp.weights.loading import load_model
 
-    settings = config.model
-    path = str(run.folder) if run else str(settings.path)
-    model = load_model(path, settings.dtype, config.trainer.accelerator, settings.processor, settings.revision)
+    if not run and config.model.path is None:
+        raise VlmexpError("model.path is not set.")
+    model = load_model(str(run.folder if run else config.model.path), config.model, config.trainer.accelerator)
     cache = Cache(config.cache.dir, config.cache.max_gb) if config.reuse.features else None
     return VLM(model, config, FeatureSource(model, cache))

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -52,3 +52,12 @@ def json_lines(rows: Iterable[Any]) -> str:
 
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
+
+
+def edit_json(path: Path, edit: Callable[[Any], object]) -> None:
+    """Change a file's content in place, if the file exists. An edit that changes nothing leaves its bytes alone."""
+    if path.exists():
+        content = read_json(path)
+        edit(content)
+        if content != read_json(path):
+            write_json(path, content)

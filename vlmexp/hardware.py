@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from vlmexp.errors import VlmexpError, suggest
+from vlmexp.errors import VlmexpError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -26,8 +26,6 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
         else:
             native = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
         return torch.bfloat16 if native else torch.float32
-    if name not in DTYPES:
-        raise VlmexpError(f"Unknown dtype '{name}'. {suggest(name, ['auto', *DTYPES])}")
     return DTYPES[name]
 
 

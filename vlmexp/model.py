@@ -2,16 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from vlmexp.attention import Attention, TreeAttention, decoder_arguments
 from vlmexp.batch import Batch, Tensors
-from vlmexp.families.base import Family, Stage
+from vlmexp.families.base import Family, Stage, within
 from vlmexp.loss import target_losses
 
 
@@ -28,32 +29,34 @@ class VisionLanguageModel(nn.Module):
         self.net = net
         self.compute_dtype = dtype
         stages = family.stages(net)
-        cut = next((index for index, stage in enumerate(stages) if self._is_tuned(stage)), len(stages))
+        cut = next((index for index, stage in enumerate(stages) if stage.random or self._is_tuned(stage)), len(stages))
         self.frozen_stages, self.tuned_stages = stages[:cut], stages[cut:]
 
     def forward(self, batch: Batch, attention: Attention | None = None, logits_at: Tensor | None = None) -> Tensor:
         """The loss of each of the batch's targets [N], or the logits at the given tokens."""
-        with self._autocast():
+        with self.autocast():
             encoded = self._run(self.tuned_stages, list(batch.features.values()))  # each distinct image once
-            features = dict(zip(batch.features, encoded, strict=True))
-            images = [features[image] for image in batch.images]
+            batch = replace(batch, features=dict(zip(batch.features, encoded, strict=True)))
+            wanted = batch.sources if logits_at is None else logits_at
             arguments = decoder_arguments(attention or TreeAttention(batch))
-            hidden = self.family.decode(self.net, batch, images, **arguments)  # [T, D]
-            head = self.family.head(self.net)
+            states = self.family.decode(self.net, batch, wanted, **arguments)  # [N, D]
+            head = partial(self.family.logits, self.net)
             if logits_at is not None:
-                return head(hidden[logits_at])
-            return target_losses(head, hidden[batch.sources], batch.targets, self.family.vocab_size)
+                return head(states)
+            return target_losses(head, states, batch.targets, self.family.vocab_size)
 
     @torch.no_grad()
     def encode_frozen(self, pixels: list[Tensors]) -> list[Tensors]:
-        with self._autocast():
+        with self.autocast():
             return self._run(self.frozen_stages, pixels)
 
     def frozen_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Every tensor that the frozen stages read."""
         for stage in self.frozen_stages:
             for path in stage.modules:
-                yield from self.net.get_submodule(path).state_dict(prefix=f"{path}.").items()
+                for name, weight in self.net.get_submodule(path).state_dict(prefix=f"{path}.").items():
+                    if not within(name, self.family.unused):  # a checkpoint may lack these, which leaves them random
+                        yield name, weight
 
     @property
     def device(self) -> torch.device:
@@ -66,12 +69,12 @@ class VisionLanguageModel(nn.Module):
                 self.net.get_submodule(path).eval()
         return self
 
-    def _autocast(self) -> torch.autocast:
+    def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)
 
     def _is_tuned(self, stage: Stage) -> bool:
         return any(
-            isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
+            isinstance(module, BaseTunerLayer)
             or any(weight.requires_grad for weight in module.parameters(recurse=False))
             for path in stage.modules
             for module in self.net.get_submodule(path).modules()

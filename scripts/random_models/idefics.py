@@ -1,11 +1,13 @@
 """SmolVLM, Idefics3 and Idefics2."""
 
+from pathlib import Path
 from typing import Any
 
 import transformers as hf
 
-from random_models.sizes import TINY_TEXT, TINY_VISION, shape
+from random_models.common import TINY_TEXT, TINY_VISION, save, shape, token_ids
 from random_models.tokenizer import make_tokenizer
+from vlmexp.files import edit_json
 
 TEMPLATE = (
     "{% for message in messages %}"
@@ -18,28 +20,38 @@ TEMPLATE = (
 IMAGE_TOKENS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>"]
 
 
-def tiny_idefics3() -> tuple[Any, Any]:
-    return _idefics3(TINY_TEXT, TINY_VISION, tiles_across=2, scale_factor=2)
+def tiny_idefics3(folder: Path) -> None:
+    save(folder, *_idefics3(TINY_TEXT, TINY_VISION, tiles_across=2, scale_factor=2))
 
 
-def tiny_smolvlm() -> tuple[Any, Any]:
-    return _idefics3(TINY_TEXT, TINY_VISION, tiles_across=2, scale_factor=2, prefix="SmolVLM")
+def tiny_smolvlm(folder: Path) -> None:
+    save(folder, *_idefics3(TINY_TEXT, TINY_VISION, tiles_across=2, scale_factor=2, prefix="SmolVLM"))
 
 
-def smolvlm_256m() -> tuple[Any, Any]:
+def smolvlm_256m(folder: Path) -> None:
     text = shape(576, 1536, 30, 9, num_key_value_heads=3, vocab_size=49280, max_position_embeddings=8192)
-    return _idefics3(text, shape(768, 3072, 12, 12, image_size=512, patch_size=16), tiles_across=4, scale_factor=4)
+    save(
+        folder,
+        *_idefics3(text, shape(768, 3072, 12, 12, image_size=512, patch_size=16), tiles_across=4, scale_factor=4),
+    )
 
 
-def tiny_idefics2() -> tuple[Any, Any]:
+def tiny_idefics2(folder: Path) -> None:
     perceiver = {"resampler_n_latents": 3, "resampler_depth": 1, "resampler_n_heads": 2, "resampler_head_dim": 8}
     text = TINY_TEXT | {"sliding_window": 24}  # shorter than most test rows
-    return _idefics2(text, TINY_VISION, perceiver | {"num_key_value_heads": 1}, shortest_edge=16)
+    save(folder, *_idefics2(text, TINY_VISION, perceiver | {"num_key_value_heads": 1}, shortest_edge=16))
 
 
-def idefics2_8b() -> tuple[Any, Any]:
+def tiny_idefics2_base(folder: Path) -> None:
+    """No chat template, and tables that end just before the token that ends a turn."""
+    tiny_idefics2(folder)
+    (folder / "chat_template.jinja").unlink()
+    edit_json(folder / "config.json", lambda c: c["text_config"].update(vocab_size=c["text_config"]["vocab_size"] - 1))
+
+
+def idefics2_8b(folder: Path) -> None:
     text = {"vocab_size": 32003, "max_position_embeddings": 32768, "rms_norm_eps": 1e-5}
-    return _idefics2(text, shape(1152, 4304, 27, 16, image_size=980, patch_size=14), {}, shortest_edge=378)
+    save(folder, *_idefics2(text, shape(1152, 4304, 27, 16, image_size=980, patch_size=14), {}, shortest_edge=378))
 
 
 def _idefics3(
@@ -64,7 +76,7 @@ def _idefics3(
         chat_template="<|im_start|>" + TEMPLATE,
     )
     config = getattr(hf, f"{prefix}Config")(
-        text_config={"model_type": "llama", "vocab_size": len(tokenizer), **_ids(tokenizer), **text},
+        text_config={"model_type": "llama", **token_ids(tokenizer), **text},
         vision_config=vision,
         scale_factor=scale_factor,
         image_token_id=processor.image_token_id,
@@ -79,7 +91,7 @@ def _idefics2(
     tokenizer = make_tokenizer(["</s>", *IMAGE_TOKENS], bos="<s>", metaspace=True, eos_token="</s>", pad_token="<unk>")
     images = hf.Idefics2ImageProcessor(size={"longest_edge": vision["image_size"], "shortest_edge": shortest_edge})
     processor = hf.Idefics2Processor(images, tokenizer, perceiver.get("resampler_n_latents", 64), TEMPLATE)
-    text = {"model_type": "mistral", "vocab_size": len(tokenizer), **_ids(tokenizer), **text}
+    text = {"model_type": "mistral", **token_ids(tokenizer), **text}
     config = hf.Idefics2Config(
         text_config=text,
         vision_config=vision,
@@ -87,7 +99,3 @@ def _idefics2(
         image_token_id=processor.image_token_id,
     )
     return config, processor
-
-
-def _ids(tokenizer: Any) -> dict[str, int]:
-    return {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": 0}

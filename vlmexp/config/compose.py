@@ -27,7 +27,7 @@ from vlmexp.errors import VlmexpError, first_line, suggest
 _PACKAGE = Path(__file__).parents[1]
 CONF = next(folder for folder in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if folder.is_dir())  # wheel, checkout
 GROUPS = sorted(path.name for path in CONF.iterdir() if path.is_dir())
-OPEN_SECTION = "model.processor."  # its keys depend on the family, so they need no '+'
+OPEN_SECTIONS = ("model.processor.", "model.options.")  # their keys depend on the family, so they need no '+'
 
 # The run folder is made by vlmexp once the checks have passed, so Hydra is to write nothing for a single run.
 _QUIET_HYDRA = [
@@ -113,7 +113,7 @@ def _escaped(value: Any) -> Any:
 def _normalised(override: str) -> str:
     """Quote a value that Hydra's grammar refuses, as it does many file names."""
     key, _, value = override.partition("=")
-    if key.startswith(OPEN_SECTION):
+    if key.startswith(OPEN_SECTIONS):
         key = f"++{key}"
     try:
         OverridesParser.create().parse_override(override)

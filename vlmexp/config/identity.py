@@ -30,7 +30,7 @@ def result_settings(config: Config) -> dict[str, Any]:
 def differences(stored: Config, given: Config) -> list[str]:
     old, new = result_settings(stored), result_settings(given)
     changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
-    return [f"{key} was {json.dumps(old.get(key))} and is now {json.dumps(new.get(key))}" for key in changed]
+    return [f"{key} was {json.dumps(old.get(key)):.80} and is now {json.dumps(new.get(key)):.80}" for key in changed]
 
 
 def run_name(config: Config, in_sweep: bool = False) -> str:

@@ -31,6 +31,19 @@ def _folder_or_hub_id(name: str) -> str:
     return _absolute(name) if Path(name).expanduser().exists() else name
 
 
+def _template_text(value: str) -> str:
+    """The text is what gets stored, so that a run needs no other file."""
+    if "{{" in value or "{%" in value:
+        return value
+    try:
+        text = Path(value).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ValueError(f"the file {value} cannot be read as text") from error
+    if "{{" not in text or value.endswith(".json"):
+        raise ValueError(f"the file {value} is not a Jinja template")
+    return text
+
+
 def _as_switch(value: Any) -> Any:
     return "auto" if value is True else value
 
@@ -56,6 +69,10 @@ class ModelConfig(Section):
     """Of frozen weights and of computation; `auto` is bfloat16 where the hardware has it. What trains is float32."""
     processor: dict[str, Any] = {}
     """The family's preprocessing options, such as `model.processor.do_image_splitting=false`."""
+    options: dict[str, Any] = {}
+    """The family's other options, listed in [models](models.md)."""
+    chat_template: Annotated[str, AfterValidator(_template_text)] | None = None
+    """A Jinja file to use in place of the checkpoint's template. It travels with the run and its exports."""
 
 
 class DataConfig(Section):
@@ -229,6 +246,18 @@ def validate(settings: Any) -> Config:
             key = ".".join(map(str, fault["loc"][: 1 if section in Config().flat() else 2]))
             messages.setdefault(key, _explain(key, fault))
         raise VlmexpError("\n".join(messages.values())) from None
+
+
+def validate_section(section: type[Section], settings: Mapping[str, Any], prefix: str) -> Any:
+    """Settings whose names and types only the model's family knows."""
+    for name in settings.keys() - section.model_fields.keys():
+        hint = suggest(name, section.model_fields) if section.model_fields else "This model has none."
+        raise VlmexpError(f"Unknown option '{prefix}.{name}'. {hint}")
+    try:
+        return section.model_validate(settings)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise VlmexpError(_explain(f"{prefix}.{fault['loc'][0]}", fault)) from None
 
 
 def _explain(key: str, fault: Any) -> str:

@@ -28,6 +28,8 @@ def pack(examples: Sequence[Example], family: Family, max_tokens: int, share_pre
         key = example.ids[: example.targets[-1] if len(example.targets) else None]
         key[list(example.image_starts)] = [identities[image] for image in example.images]
         rows.append(_Row(example, key))
+    if family.packing == "padded":
+        return [_build(batch, family) for batch in _rectangles(rows, max_tokens)]
     # Any lexicographic order is a depth-first order of the trie.
     rows.sort(key=lambda row: row.key.tobytes())
 
@@ -55,6 +57,16 @@ def pack(examples: Sequence[Example], family: Family, max_tokens: int, share_pre
                 batches.append([(row, 0)])
                 size = len(row.key)
     return [_build(batch, family) for batch in batches]
+
+
+def _rectangles(rows: list[_Row], max_tokens: int) -> list[list[tuple[_Row, int]]]:
+    """Rows of like length, for a model that pads them. The padding counts against the budget."""
+    batches: list[list[tuple[_Row, int]]] = []
+    for row in sorted(rows, key=lambda row: len(row.key)):
+        if not batches or (len(batches[-1]) + 1) * len(row.key) > max_tokens:
+            batches.append([])
+        batches[-1].append((row, 0))
+    return batches
 
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -85,15 +97,21 @@ def _build(rows: list[tuple[_Row, int]], family: Family) -> Batch:
     def joined(pieces: list[np.ndarray]) -> torch.Tensor:
         return torch.from_numpy(np.concatenate(pieces, axis=-1))
 
+    slots = np.flatnonzero(np.concatenate(ids) == family.image_token_id)
+    reach = np.arange(total)
+    if family.bidirectional_images and len(slots):
+        for run in np.split(slots, np.flatnonzero(np.diff(slots) > 1) + 1):
+            reach[run] = run[-1]
     return Batch(
         examples=[row.example for row, _ in rows],
         paths=paths,
         subtree_end=subtree_end,
+        reach=reach,
         depth=np.concatenate(depth),
         ids=joined(ids),
         positions=joined(positions),
         sources=joined(sources),
         targets=joined(targets),
-        image_slots=(joined(ids) == family.image_token_id).nonzero()[:, 0],
+        image_slots=torch.from_numpy(slots),
         images=images,
     )

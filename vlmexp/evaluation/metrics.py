@@ -1,4 +1,4 @@
-"""Scores for one answer against its accepted forms. Case and runs of white space are ignored."""
+"""Scores for one answer against its accepted forms. Case, runs of white space and any thinking are ignored."""
 
 from collections.abc import Callable, Sequence
 
@@ -21,4 +21,4 @@ METRICS: dict[str, Callable[[str, Sequence[str]], float]] = {"exact_match": exac
 
 
 def _normalised(text: str) -> str:
-    return " ".join(text.lower().split())
+    return " ".join(text.rpartition("</think>")[2].lower().split())

@@ -1,29 +1,28 @@
-"""The contract between a model family and the rest of vlmexp, with defaults that suit transformers' own models."""
+"""The contract between a model family and the rest of vlmexp."""
 
+import copy
+import pickle
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from huggingface_hub.dataclasses import validate_typed_dict
-from huggingface_hub.errors import StrictDataclassError
 from PIL import Image
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedModel
+from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from vlmexp import attention
 from vlmexp.batch import Batch, Example, Tensors
 from vlmexp.checkpoint import Checkpoint
-from vlmexp.errors import VlmexpError, first_line, suggest
+from vlmexp.config.schema import ModelConfig, Section, validate_section
+from vlmexp.errors import VlmexpError, first_line
 from vlmexp.families.merge import merge
 from vlmexp.images import ImageRef
-
-Chat = list[dict[str, Any]]  # messages in the form that chat templates take
 
 
 @dataclass(frozen=True)
@@ -34,14 +33,34 @@ class Stage:
     modules: tuple[str, ...]  # paths of everything that `run` reads weights from
     # Named tensors in and out, whose first axis counts tiles. Images are batched along it.
     run: Callable[[Tensors], Tensors]
+    random: bool = False  # its output differs from call to call, so nothing after it can be cached
 
 
 class Family(ABC):
-    """What vlmexp must know about one architecture. It holds the config and processor, and no weights."""
+    """What vlmexp must know about one architecture. It holds the config and preprocessing, and no weights.
+
+    Derive from `NativeFamily` if transformers has the processor, and otherwise from `PortedFamily`.
+    """
 
     registry: ClassVar[list[type["Family"]]] = []
     model_types: ClassVar[tuple[str, ...]] = ()
-    parts: ClassVar[Mapping[str, tuple[str, ...]]]  # the module paths of vision, connector and language
+    model_class: ClassVar[Any] = AutoModelForImageTextToText
+    Options: ClassVar[type[Section]] = Section  # `model.options.*`
+
+    parts: Mapping[str, tuple[str, ...]]  # the module paths of vision, connector and language
+    unused: tuple[str, ...] = ()  # paths of modules that never reach the loss: not trained, and not required on disk
+    no_adapters: tuple[str, ...] = ()  # endings of the paths of linear layers that LoRA must leave alone
+    packing: Literal["tree", "padded"] = "tree"
+    bidirectional_images = False  # the tokens of an image all see each other
+    added_ids = range(0)  # tokens that the template needs and the checkpoint's tables lack
+    last_targets = ""  # text that is trained after the last answer's stop token
+
+    # Set by `open`.
+    config: Any
+    tokenizer: Any
+    chat_template: str
+    placeholder: str  # what the template writes for an image
+    image_token_id: int  # the token whose positions take image features
 
     def __init_subclass__(cls) -> None:
         Family.registry.append(cls)
@@ -50,96 +69,75 @@ class Family(ABC):
     def recognises(cls, config: Mapping[str, Any]) -> bool:
         return config.get("model_type") in cls.model_types
 
-    def __init__(self, checkpoint: Checkpoint, processor_options: Mapping[str, Any]) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: ModelConfig) -> None:
         self.checkpoint = checkpoint
+        stored = checkpoint.settings
+        self.processor_options = {**stored.get("processor", {}), **settings.processor}
+        self.custom_template: str | None = settings.chat_template or stored.get("chat_template")
+        self.options: Any = validate_section(self.Options, settings.options, "model.options")
         try:
-            self.config = self.load_config()
-            self.processor = self.load_processor()
-        except (OSError, ValueError) as error:
-            raise VlmexpError(f"The model '{checkpoint.name}' cannot be opened: {first_line(error)}") from error
-        self.configure_processor(processor_options)
-        self.tokenizer = self.processor.tokenizer
+            self.open()
+        except (OSError, ValueError, KeyError, ImportError) as error:
+            cause = f"its config lacks {error}" if isinstance(error, KeyError) else first_line(error)
+            raise VlmexpError(f"The model '{checkpoint.name}' cannot be opened: {cause}") from error
 
-    # Loading
+    @abstractmethod
+    def open(self) -> None:
+        """Read the config, tokenizer and preprocessing."""
 
-    def load_config(self) -> Any:
-        return AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
+    # Weights
 
-    def load_processor(self) -> Any:
-        return AutoProcessor.from_pretrained(self.checkpoint.processor_folder, trust_remote_code=False)
-
-    def configure_processor(self, options: Mapping[str, Any]) -> None:
-        """Apply `model.processor.*`, refusing what transformers would silently ignore or read as true."""
-        current = self.processor.image_processor
-        known = current.valid_kwargs.__annotations__
-        for name, value in options.items():
-            if name not in known:
-                raise VlmexpError(f"Unknown option 'model.processor.{name}'. {suggest(name, sorted(known))}")
-            try:
-                validate_typed_dict(current.valid_kwargs, {name: value})
-            except (StrictDataclassError, TypeError, ValueError) as error:
-                raise VlmexpError(
-                    f"model.processor.{name} cannot be {value!r}; the checkpoint has {getattr(current, name, None)!r}."
-                ) from error
-        if options:
-            self.processor.image_processor = type(current).from_dict(current.to_dict(), **options)
-
-    def load_model(self, dtype: torch.dtype | str) -> PreTrainedModel:
+    def load_model(self, dtype: torch.dtype) -> PreTrainedModel:
+        name = self.checkpoint.name
         self.checkpoint.weight_files()
         try:
-            model, report = AutoModelForImageTextToText.from_pretrained(
+            model, report = self.model_class.from_pretrained(
                 self.checkpoint.folder,
-                config=self.config,
+                config=copy.deepcopy(self.config),
                 dtype=dtype,
                 trust_remote_code=False,
+                weights_only=True,
                 output_loading_info=True,
             )
+        except pickle.UnpicklingError as error:
+            raise VlmexpError(f"The weights of '{name}' hold more than tensors, and were not executed.") from error
         except (OSError, SafetensorError, RuntimeError) as error:
-            raise VlmexpError(f"The model '{self.checkpoint.name}' cannot be loaded: {first_line(error)}") from error
-        if missing := sorted(report["missing_keys"]):
+            raise VlmexpError(f"The model '{name}' cannot be loaded: {first_line(error)}") from error
+        if missing := sorted(key for key in report["missing_keys"] if not within(key, self.unused)):
             raise VlmexpError(
-                f"The model '{self.checkpoint.name}' lacks {len(missing)} weights, which would be left random. "
+                f"The model '{name}' lacks {len(missing)} weights, which would be left random. "
                 f"The first is {missing[0]}."
             )
-        model.set_attn_implementation({"text_config": attention.IMPLEMENTATION})
+        if self.packing == "tree":
+            model.get_decoder().config._attn_implementation = attention.IMPLEMENTATION
         return model
+
+    def adjust_files(self, folder: Path) -> None:
+        """Bring a copy of the checkpoint's side files in line with how the model was trained."""
+        return None
+
+    def check_exportable(self) -> None:
+        """Raise if other software would compute something else from an export."""
+        return None
 
     # Text
 
     @property
     def vocab_size(self) -> int:
         """Rows in the embedding table, which can be fewer than the tokenizer has tokens."""
-        return self.config.get_text_config().vocab_size
+        return self.config.get_text_config().vocab_size + len(self.added_ids)
 
     @property
     def max_length(self) -> int:
         return self.config.get_text_config().max_position_embeddings
 
-    @property
-    def placeholder(self) -> str:
-        """What the chat template writes for an image."""
-        return self.processor.image_token
+    def template_variables(self, training: bool, answer: str | None) -> dict[str, Any]:
+        """For the chat template. `answer` is the text that follows the generation prompt, if it is known."""
+        return {}
 
-    @cached_property
-    def image_token_id(self) -> int:
-        """The token whose positions take image features."""
-        return self.config.image_token_id
-
-    def render(self, chat: Chat, add_generation_prompt: bool) -> str:
-        if not self.processor.chat_template:
-            raise VlmexpError(f"The model '{self.checkpoint.name}' has no chat template.")
-        return self.tokenizer.apply_chat_template(
-            chat,
-            chat_template=self.processor.chat_template,
-            add_generation_prompt=add_generation_prompt,
-            tokenize=False,
-        )
-
+    @abstractmethod
     def image_text(self, image: ImageRef) -> str:
-        """The tokens that stand for an image of this size. Override it with arithmetic if sizes vary much."""
-        blank = [[Image.new("RGB", image.size)]]
-        options = getattr(self.processor, "images_kwargs", None) or {}
-        return self.processor.replace_image_token(self.processor.image_processor(blank, **options), 0)
+        """The tokens that stand for an image of this size."""
 
     def expand(self, text: str, image_texts: Sequence[str]) -> str:
         """Replace each placeholder in rendered text by its image's tokens."""
@@ -156,31 +154,36 @@ class Family(ABC):
         """The first stage's input. It runs in background threads."""
 
     @abstractmethod
-    def stages(self, model: PreTrainedModel) -> list[Stage]:
-        """The last stage returns `embeds`: one vector per image token."""
+    def describe_preprocessing(self) -> Any:
+        """Every setting that `preprocess` depends on, for the cache key."""
 
-    def describe_features(self) -> dict[str, Any]:
-        """Every setting besides weights and dtype that image features depend on."""
-        volatile = ("_name_or_path", "dtype", "transformers_version")
+    @abstractmethod
+    def stages(self, model: PreTrainedModel) -> list[Stage]: ...
 
-        def stable(settings: dict[str, Any]) -> dict[str, Any]:
-            return {k: stable(v) if isinstance(v, dict) else v for k, v in settings.items() if k not in volatile}
-
-        image_processor = self.processor.image_processor
-        return {
-            "config": stable(self.config.to_dict()),
-            "preprocessing": [type(image_processor).__name__, image_processor.to_dict()],
-        }
+    def arrange(self, image: ImageRef, features: Tensors) -> Tensor:
+        """The last stage's output as one vector per image token."""
+        return features["embeds"].flatten(0, -2)
 
     # Decoder
 
-    def decode(self, model: PreTrainedModel, batch: Batch, images: list[Tensors], **arguments: Any) -> Tensor:
-        """Embed the text, merge the images in, and return the final hidden states [T, D]."""
+    def embed(self, model: PreTrainedModel, batch: Batch) -> Tensor:
+        """The decoder's input [T, D]. The image token need not be in the embedding table."""
         text = model.get_input_embeddings()(batch.ids.index_fill(0, batch.image_slots, 0))
-        merged = merge(text, batch.image_slots, [image["embeds"] for image in images])
-        positions = batch.positions.unsqueeze(-2)
-        output = model.get_decoder()(inputs_embeds=merged[None], position_ids=positions, **arguments)
-        return output.last_hidden_state[0]
+        return merge(text, batch.image_slots, [self.arrange(image, batch.features[image]) for image in batch.images])
 
-    def head(self, model: PreTrainedModel) -> nn.Module:
-        return model.get_output_embeddings()
+    def decode(self, model: PreTrainedModel, batch: Batch, wanted: Tensor, **arguments: Any) -> Tensor:
+        """The final hidden states of the `wanted` tokens. `batch.features` is the last stage's output."""
+        embeds, positions = self.embed(model, batch)[None], batch.positions.unsqueeze(-2)
+        return model.get_decoder()(inputs_embeds=embeds, position_ids=positions, **arguments)[0][0, wanted]
+
+    def logits(self, model: PreTrainedModel, states: Tensor) -> Tensor:
+        return model.get_output_embeddings()(states)
+
+    def adaptable(self, model: PreTrainedModel, path: str, module: nn.Module) -> bool:
+        excluded = module is model.get_output_embeddings() or path.endswith(self.no_adapters)
+        return isinstance(module, nn.Linear) and not excluded and not within(path, self.unused)
+
+
+def within(name: str, paths: Sequence[str]) -> bool:
+    """Whether a module or weight is one of these modules, or lies under one."""
+    return f"{name}.".startswith(tuple(f"{path}." for path in paths))

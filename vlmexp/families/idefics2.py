@@ -7,19 +7,35 @@ from PIL import Image
 from transformers import PreTrainedModel
 
 from vlmexp.batch import Tensors
-from vlmexp.families.base import Family, Stage
+from vlmexp.families.base import Stage
+from vlmexp.families.native import NativeFamily
+from vlmexp.families.ported import turns
 from vlmexp.images import ImageRef
 
 VIEWS_WHEN_SPLIT = 5  # four crops and the whole image
+END_OF_TURN = "<end_of_utterance>"
+TEMPLATE = turns(
+    "{{ role | capitalize + (':' if text.startswith('<image>') else ': ') + text + '" + END_OF_TURN + "\\n' }}",
+    "Assistant:",
+)
 
 
-class Idefics2(Family):
+class Idefics2(NativeFamily):
     model_types = ("idefics2",)
     parts = {
         "vision": ("model.vision_model",),
         "connector": ("model.connector",),
         "language": ("model.text_model", "lm_head"),
     }
+
+    default_template = TEMPLATE
+
+    def open(self) -> None:
+        super().open()
+        # The base model's tables end just before the token with which the chat format ends a turn.
+        end_id = self.tokenizer.convert_tokens_to_ids(END_OF_TURN)
+        if end_id == self.vocab_size and END_OF_TURN in self.chat_template:
+            self.added_ids = range(end_id, end_id + 1)
 
     def image_text(self, image: ImageRef) -> str:
         boundary = self.processor.fake_image_token

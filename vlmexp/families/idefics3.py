@@ -1,14 +1,14 @@
 """SmolVLM, SmolVLM2 and Idefics3: square tiles, a SigLIP tower and a pixel-shuffle connector."""
 
-from PIL import Image
 from transformers import PreTrainedModel
 
 from vlmexp.batch import Tensors
-from vlmexp.families.base import Family, Stage
+from vlmexp.families.base import Stage
+from vlmexp.families.native import NativeFamily
 from vlmexp.images import ImageRef
 
 
-class Idefics3(Family):
+class Idefics3(NativeFamily):
     model_types = ("idefics3", "smolvlm")
     parts = {
         "vision": ("model.vision_model",),
@@ -22,9 +22,6 @@ class Idefics3(Family):
             return super().image_text(image)
         _, rows, columns = image_processor.get_number_of_image_patches(image.size[1], image.size[0])
         return self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
-
-    def preprocess(self, image: Image.Image) -> Tensors:
-        return {"pixels": self.processor.image_processor([[image]], return_tensors="pt")["pixel_values"][0]}
 
     def stages(self, model: PreTrainedModel) -> list[Stage]:
         def tower(tiles: Tensors) -> Tensors:

@@ -11,7 +11,6 @@ def merge(text: Tensor, slots: Tensor, images: Sequence[Tensor]) -> Tensor:
 
     It works out of place, since the embeddings may be a leaf that requires gradients.
     """
-    vectors = torch.cat([image.flatten(0, -2) for image in images]) if images else text[:0]
-    if len(vectors) != len(slots):
-        raise RuntimeError(f"The text has {len(slots)} image tokens, but its images gave {len(vectors)} vectors.")
-    return text.index_copy(0, slots, vectors.to(text.dtype)) if images else text
+    if (count := sum(map(len, images))) != len(slots):
+        raise RuntimeError(f"The text has {len(slots)} image tokens, but its images gave {count} vectors.")
+    return text.index_copy(0, slots, torch.cat(list(images)).to(text.dtype)) if images else text

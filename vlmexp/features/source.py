@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from importlib.metadata import version
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -35,7 +35,9 @@ def encoder_key(model: VisionLanguageModel) -> str:
     settings = {
         "version": FEATURES_VERSION,
         "libraries": [version(name) for name in ("transformers", "torchvision", "pillow")],
-        "family": [type(model.family).__name__, model.family.describe_features()],
+        "family": type(model.family).__name__,
+        "config": _stable(model.family.config.to_dict()),
+        "preprocessing": model.family.describe_preprocessing(),
         "stages": [stage.name for stage in model.frozen_stages],
         "dtype": dtype_name(model.compute_dtype),
     }
@@ -44,6 +46,11 @@ def encoder_key(model: VisionLanguageModel) -> str:
         key.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())
         key.update(weight.cpu().reshape(-1).view(torch.uint8).numpy().data)
     return key.hexdigest()
+
+
+def _stable(config: dict[str, Any]) -> dict[str, Any]:
+    volatile = ("_name_or_path", "dtype", "transformers_version")
+    return {k: _stable(v) if isinstance(v, dict) else v for k, v in config.items() if k not in volatile}
 
 
 class FeatureSource:

@@ -14,6 +14,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from vlmexp import libraries
 from vlmexp.chat import ChatEncoder
 from vlmexp.checkpoint import Checkpoint
+from vlmexp.checks import check_generic_model
 from vlmexp.config.schema import Config
 from vlmexp.console import say
 from vlmexp.conversation import Conversation
@@ -28,14 +29,14 @@ from vlmexp.files import json_lines, write_text
 from vlmexp.hardware import dtype_name, peak_memory, pick_device, pick_dtype
 from vlmexp.inference import VLM
 from vlmexp.runs import Run
-from vlmexp.saving import save_weights
 from vlmexp.training.callbacks import Profiler, Recorder, Saver, Stopwatch, Totals, Validator
 from vlmexp.training.checkpoints import Checkpoints
 from vlmexp.training.data import StepData
 from vlmexp.training.loggers import check_logger, open_logger
 from vlmexp.training.module import FineTuning
 from vlmexp.training.summary import shortcuts, summarise
-from vlmexp.tuning import checkpoint_activations, module_paths, tune
+from vlmexp.tuning import checkpoint_activations, module_paths, trainable_weights, tune
+from vlmexp.weights.saving import save_weights
 
 
 class TrainingJob:
@@ -50,7 +51,7 @@ class TrainingJob:
         with self.clock.paused():
             libraries.settle()
             revision = run.inputs().get("model_revision", config.model.revision)
-            family = open_family(Checkpoint.open(str(config.model.path), revision), config.model.processor)
+            family = open_family(Checkpoint.open(str(config.model.path), revision), config.model)
         module_paths(family, [*config.tuning.lora, *config.tuning.full])
 
         if config.trainer.overfit:
@@ -65,6 +66,7 @@ class TrainingJob:
 
         with self.clock.paused():
             self.model = tune(family, config.tuning, dtype, config.seed).to(self.device)
+        check_generic_model(self.model, chat)
         if config.trainer.activation_checkpointing:
             checkpoint_activations(self.model)
         cache = Cache(config.cache.dir, config.cache.max_gb) if config.reuse.features else None
@@ -98,7 +100,7 @@ class TrainingJob:
                 elif config.eval.before:
                     totals.metrics_before = self._evaluate("val").metrics
                 self._fit(checkpoints, state, totals)
-                save_weights(self.model, config.tuning, run)
+                save_weights(self.model, trainable_weights(self.model), run)
                 train_seconds = self.clock.seconds
                 report = self._evaluate("val", "test")
             write_text(run.predictions_file, json_lines(report.records))

@@ -16,6 +16,9 @@ EXAMPLE_CHARACTERS = 700
 def shortcuts(config: Config, features: FeatureSource) -> dict[str, tuple[bool, str]]:
     """Whether each kind of reuse is on, with how it works or why it is off."""
     model = features.model
+    if model.family.packing == "padded":
+        reason = f"vlmexp has no family for '{model.family.config.model_type}', so it runs on the padded path"
+        return {"features": (False, reason), "prefix": (False, reason)}
     if features.shelf is not None:
         cut = f"kept after the {model.frozen_stages[-1].name} part, in {features.shelf.cache.root}"
         cached = True, cut + (f"; {features.shelf.full}" if features.shelf.full else "")
@@ -66,4 +69,7 @@ def _parts(model: VisionLanguageModel, config: Config) -> list[tuple[str, str]]:
     for part, (trainable, total) in count_parameters(model).items():
         method = f"LoRA of rank {config.tuning.r}" if part in config.tuning.lora else "full" if trainable else "frozen"
         lines.append((f"  {part}", f"{method}: {trainable:,} of {total:,} parameters train"))
+    if model.family.added_ids:
+        tokens = " ".join(model.family.tokenizer.convert_ids_to_tokens(list(model.family.added_ids)))
+        lines.append(("  added", f"{tokens}, which the checkpoint lacks; its rows train"))
     return lines

@@ -1,5 +1,6 @@
-"""Transformer sizes in transformers' config names."""
+"""What the blueprints share."""
 
+from pathlib import Path
 from typing import Any
 
 
@@ -15,3 +16,14 @@ def shape(width: int, mlp_width: int, layers: int, heads: int, **others: Any) ->
 
 TINY_TEXT = shape(32, 48, 2, 4, num_key_value_heads=2, head_dim=8, max_position_embeddings=4096)
 TINY_VISION = shape(16, 24, 2, 2, image_size=32, patch_size=8)
+
+
+def save(folder: Path, *pieces: Any) -> None:
+    for piece in pieces:
+        piece.save_pretrained(folder)
+
+
+def token_ids(tokenizer: Any) -> dict[str, int]:
+    """The fields of a text config that follow from its tokenizer."""
+    special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": 0}
+    return {"vocab_size": len(tokenizer), **special}

@@ -1,0 +1,2 @@
+# Give model.path. A model that no family knows runs on the padded path.
+path: null

@@ -1,0 +1,1 @@
+path: google/gemma-3-4b-it

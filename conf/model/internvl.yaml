@@ -1,0 +1,1 @@
+path: OpenGVLab/InternVL3-1B-hf

@@ -1,0 +1,1 @@
+path: llava-hf/llava-1.5-7b-hf

@@ -1,0 +1,1 @@
+path: AIDC-AI/Ovis2.5-2B

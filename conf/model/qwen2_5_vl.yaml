@@ -1,0 +1,1 @@
+path: Qwen/Qwen2.5-VL-3B-Instruct

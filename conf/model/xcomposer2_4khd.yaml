@@ -1,0 +1,1 @@
+path: internlm/internlm-xcomposer2-4khd-7b

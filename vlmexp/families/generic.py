@@ -1,0 +1,102 @@
+"""Any other image-text model in transformers, through its own forward pass on padded rows.
+
+Nothing is assumed about its insides: packing would be silently wrong for a model with recurrent layers, for one.
+"""
+
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from vlmexp.batch import Batch, Tensors
+from vlmexp.errors import VlmexpError
+from vlmexp.families.base import Stage, within
+from vlmexp.families.native import NativeFamily
+from vlmexp.images import ImageRef
+
+
+class Generic(NativeFamily):
+    packing = "padded"
+
+    def open(self) -> None:
+        kind = self.checkpoint.config.get("model_type")
+        refusal = f"The model '{self.checkpoint.name}' is of type '{kind}'"
+        if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+            raise VlmexpError(
+                f"{refusal}, which is neither a family of vlmexp nor an image-text model of transformers."
+            )
+        try:
+            super().open()
+        except AttributeError as error:
+            raise VlmexpError(f"{refusal}, which has no image token in its text, as vlmexp needs.") from error
+        with torch.device("meta"):
+            model = self.model_class.from_config(self.config)
+        paths = {module: path for path, module in model.named_modules()}
+        vision, decoder = model.get_encoder("image"), model.get_decoder()
+        if self.config.is_encoder_decoder or {vision, decoder} & {model, model.base_model}:
+            raise VlmexpError(f"{refusal}, in which vlmexp finds no separate vision tower and decoder.")
+        known = {"vision": (paths[vision],), "language": (paths[decoder], paths[model.get_output_embeddings()])}
+        outer = [path for group in known.values() for path in group]
+        rest = [path for path in paths.values() if path and not within(path, outer)]
+        rest = [path for path in rest if not any(within(inner, [path]) for inner in outer)]
+        connector = tuple(path for path in rest if path.rpartition(".")[0] not in rest)
+        self.parts = {"vision": known["vision"], "connector": connector, "language": known["language"]}
+
+    def image_text(self, image: ImageRef) -> str:
+        blank = Image.new("RGB", image.size)
+        ids = self.processor(text=[self.placeholder], images=[[blank]], add_special_tokens=False)["input_ids"][0]
+        return self.tokenizer.decode(ids)
+
+    def preprocess(self, image: Image.Image) -> Tensors:
+        """The processor pads a batch's images to each other, so it can run only once the batch is known."""
+        return {"rgb": torch.from_numpy(np.array(image))[None]}
+
+    def stages(self, model: PreTrainedModel) -> list[Stage]:
+        return []
+
+    def decode(self, model: PreTrainedModel, batch: Batch, wanted: Tensor, **arguments: Any) -> Tensor:
+        """It gives logits, since the model may transform them after its head."""
+        rows = torch.from_numpy(np.repeat(np.arange(len(batch.paths)), list(map(len, batch.paths)))).to(wanted.device)
+        columns, keep = torch.from_numpy(batch.depth).to(wanted.device)[wanted], {}
+        if "logits_to_keep" in inspect.signature(model.forward).parameters:
+            keep["logits_to_keep"], columns = columns.unique(return_inverse=True)
+        return model(**self.inputs(model, batch, "right"), **keep, use_cache=False).logits[rows[wanted], columns]
+
+    def logits(self, model: PreTrainedModel, states: Tensor) -> Tensor:
+        return states
+
+    def generate(
+        self, model: PreTrainedModel, prompts: Batch, stop_ids: Collection[int], max_new_tokens: int
+    ) -> list[list[int]]:
+        inputs = self.inputs(model, prompts, "left")
+        model.generation_config = GenerationConfig()  # the checkpoint's sampling and penalties are not to apply
+        output = model.generate(**inputs, max_new_tokens=max_new_tokens, eos_token_id=list(stop_ids), pad_token_id=0)
+        answers = output[:, inputs["input_ids"].shape[1] :].tolist()
+        return [ids[: next((at + 1 for at, id in enumerate(ids) if id in stop_ids), None)] for ids in answers]
+
+    def inputs(self, model: PreTrainedModel, batch: Batch, side: str) -> dict[str, Any]:
+        rows = batch.ids.split(list(map(len, batch.paths)))
+        ids, mask = (pad_sequence(list(x), True, 0, side) for x in (rows, map(torch.ones_like, rows)))
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        images = [
+            [Image.fromarray(batch.features[image]["rgb"][0].cpu().numpy()) for image in example.images]
+            for example in batch.examples
+            if example.images
+        ]
+        if images:
+            texts = [self.placeholder * len(row) for row in images]
+            processed = self.processor(text=texts, images=images, padding=True, return_tensors="pt")
+            processed = processed.to(device=ids.device, dtype=next(model.get_encoder("image").parameters()).dtype)
+            for name, value in processed.items():
+                if name.endswith("token_type_ids"):  # they follow from the token, so they carry over to our rows
+                    types = torch.zeros(len(self.tokenizer), dtype=value.dtype, device=ids.device)
+                    value = types.index_put((processed["input_ids"],), value)[ids] * mask
+                inputs.setdefault(name, value)
+        return inputs

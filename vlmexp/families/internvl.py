@@ -1,0 +1,13 @@
+"""InternVL in transformers' layout: a grid of tiles with a thumbnail, InternViT and a pixel shuffle."""
+
+from vlmexp.families.native import TowerAndProjector
+from vlmexp.images import ImageRef
+
+
+class InternVL(TowerAndProjector):
+    model_types = ("internvl",)
+
+    def image_text(self, image: ImageRef) -> str:
+        width, height = image.size
+        tiles = self.processor.image_processor.get_number_of_image_patches(height, width, self.fixed_arguments)
+        return self.processor.replace_image_token({"num_patches": [tiles]}, 0)

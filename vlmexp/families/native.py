@@ -1,0 +1,120 @@
+"""Defaults for families whose model and processor are in transformers."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.dataclasses import validate_typed_dict
+from huggingface_hub.errors import StrictDataclassError
+from PIL import Image
+from torch import nn
+from transformers import AutoConfig, AutoProcessor, PreTrainedModel
+
+from vlmexp.batch import Tensors
+from vlmexp.errors import VlmexpError, suggest
+from vlmexp.families.base import Family, Stage
+from vlmexp.families.blocks import bypass
+from vlmexp.files import edit_json
+from vlmexp.images import ImageRef
+
+
+class NativeFamily(Family):
+    default_template: str | None = None  # for a checkpoint that has none
+
+    def open(self) -> None:
+        self.config = AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
+        self.processor = AutoProcessor.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
+        self.tokenizer = self.processor.tokenizer
+        self.placeholder = str(self.processor.image_token)
+        self.image_token_id = self.config.image_token_id
+        if not self.processor.chat_template and not self.custom_template:
+            self.custom_template = self.default_template
+        self.chat_template = self.custom_template or self.processor.chat_template
+        if not self.chat_template:
+            raise VlmexpError(
+                f"The model '{self.checkpoint.name}' has no chat template. Give model.chat_template=FILE."
+            )
+        # The processor passes these to its image processor on every call, whatever that has stored.
+        self.fixed_arguments = dict(getattr(self.processor, "images_kwargs", None) or {})
+        self.changed_preprocessing = self.image_settings(self.processor_options)
+        if self.changed_preprocessing:
+            current = self.processor.image_processor
+            self.processor.image_processor = type(current).from_dict(current.to_dict() | self.changed_preprocessing)
+
+    def image_settings(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """`model.processor.*` as the image processor stores it. transformers ignores a typo, or reads it as true."""
+        current = self.processor.image_processor
+        stored = current.to_dict()
+        known = sorted(current.valid_kwargs.__annotations__.keys() - self.fixed_arguments.keys())
+        settings = {}
+        for name, value in options.items():
+            if name in self.fixed_arguments:
+                raise VlmexpError(
+                    f"model.processor.{name} cannot be changed: transformers' processor for this model always uses "
+                    f"{self.fixed_arguments[name]!r}, so an export would see other images than training did."
+                )
+            if name not in known:
+                raise VlmexpError(f"Unknown option 'model.processor.{name}'. {suggest(name, known)}")
+            if isinstance(value, dict) and isinstance(stored.get(name), dict) and value.keys() <= stored[name].keys():
+                value = stored[name] | value
+            try:
+                validate_typed_dict(current.valid_kwargs, {name: value})
+                type(current).from_dict(stored | {name: value})
+            except (StrictDataclassError, TypeError, ValueError) as error:
+                message = f"model.processor.{name} cannot be {value!r}; the checkpoint has {stored.get(name)!r}."
+                raise VlmexpError(message) from error
+            settings[name] = value
+        return settings
+
+    def adjust_files(self, folder: Path) -> None:
+        store_preprocessing(folder, self.changed_preprocessing)
+
+    def describe_preprocessing(self) -> Any:
+        image_processor = self.processor.image_processor
+        return [type(image_processor).__name__, image_processor.to_dict(), self.fixed_arguments]
+
+    def process(self, image: Image.Image) -> Any:
+        return self.processor.image_processor([[image]], **self.fixed_arguments | {"return_tensors": "pt"})
+
+    def image_text(self, image: ImageRef) -> str:
+        """It processes a blank picture. Override it with arithmetic where that is simple, since sizes can be many."""
+        return self.processor.replace_image_token(self.process(Image.new("RGB", image.size)), 0)
+
+    def preprocess(self, image: Image.Image) -> Tensors:
+        return {"pixels": self.process(image)["pixel_values"].flatten(0, -4)}
+
+
+class TowerAndProjector(NativeFamily):
+    """LLaVA's module names, which many models share: tiles of one size, a tower and a projector."""
+
+    parts = {
+        "vision": ("model.vision_tower",),
+        "connector": ("model.multi_modal_projector",),
+        "language": ("model.language_model", "lm_head"),
+    }
+
+    def stages(self, model: PreTrainedModel) -> list[Stage]:
+        def tower(tiles: Tensors) -> Tensors:
+            with bypass(model.model, multi_modal_projector=nn.Identity()):
+                hidden = model.model.get_image_features(tiles["pixels"], return_dict=True).pooler_output
+            return {"hidden": torch.stack(list(hidden))}
+
+        def projector(tiles: Tensors) -> Tensors:
+            return {"embeds": model.model.multi_modal_projector(tiles["hidden"])}
+
+        return [Stage("vision", self.parts["vision"], tower), Stage("connector", self.parts["connector"], projector)]
+
+
+def store_preprocessing(folder: Path, settings: Mapping[str, Any]) -> None:
+    """Write image settings into whichever of transformers' two files hold them."""
+
+    def update(stored: dict[str, Any]) -> None:
+        stored.update(settings)
+        for old_name, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
+            if old_name in stored and "size" in settings:  # Qwen's older files have these, and they win
+                stored[old_name] = settings["size"][edge]
+
+    if settings:
+        edit_json(folder / "preprocessor_config.json", update)
+        edit_json(folder / "processor_config.json", lambda stored: update(stored.get("image_processor", {})))

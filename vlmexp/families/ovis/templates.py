@@ -1,0 +1,38 @@
+"""The conversation formats that Ovis models were trained with, by the name in their config."""
+
+from vlmexp.families.ported import turns
+
+_EMPTY_THOUGHT = r"'<think>\n\n</think>\n\n'"
+_CHATML_TURN = r"{{ '<|im_start|>' + role + '\n' + text + '<|im_end|>\n' }}"
+_CHATML_PROMPT = r"{{ '<|im_start|>assistant\n' }}"
+
+
+def _default_system(text: str) -> str:
+    return (
+        "{% if messages[0].role != 'system' %}{% set messages = [{'role': 'system', 'content': '"
+        + text
+        + ("'}] + messages %}{% endif %}")
+    )
+
+
+FORMATS = {
+    "QwenConversationFormatter": turns(_CHATML_TURN, _CHATML_PROMPT, _default_system("You are a helpful assistant.")),
+    "Llama3ConversationFormatter": turns(
+        r"{{ '<|start_header_id|>' + role + '<|end_header_id|>\n\n' + text | trim + '<|eot_id|>' }}",
+        r"{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' }}",
+        "<|begin_of_text|>" + _default_system("You are a helpful and honest multimodal assistant."),
+    ),
+    "GemmaConversationFormatter": turns(
+        "{{ raise_exception('Gemma takes no system message') if role == 'system' }}"
+        r"{{ '<start_of_turn>' + role.replace('assistant', 'model') + '\n' + text | trim + '<end_of_turn>\n' }}",
+        r"{{ '<start_of_turn>model\n' }}",
+        "<bos>",
+    ),
+}
+
+# In training every answer without a thought gets an empty one. In a prompt only the answer to be written does.
+THINKING = turns(
+    "{% if training and role == 'assistant' and '</think>' not in text %}"
+    "{% set text = " + _EMPTY_THOUGHT + " + text %}{% endif %}" + _CHATML_TURN,
+    _CHATML_PROMPT + "{{ " + _EMPTY_THOUGHT + " if not enable_thinking }}",
+)

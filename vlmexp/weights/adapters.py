@@ -1,0 +1,138 @@
+"""Standard PEFT folders, written and read.
+
+Parts that train in full do so in place, without the second copy that PEFT's `modules_to_save` keeps in memory, and are
+put back in place on loading. Added token rows are stored as PEFT's trainable tokens.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, get_peft_model_state_dict, inject_adapter_in_model, set_peft_model_state_dict
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from vlmexp.errors import VlmexpError, first_line
+from vlmexp.families.base import Family, within
+from vlmexp.lora import fuse_adapters
+from vlmexp.vocabulary import ROWS
+from vlmexp.weights.layout import aliases, in_base_layout, write_side_files
+
+PREFIX = "base_model.model."
+TOKENS = "token_adapter.trainable_tokens_delta"
+
+
+def save_adapter(family: Family, net: PreTrainedModel, weights: Mapping[str, Tensor], folder: Path) -> None:
+    """`weights` are those that trained, whole."""
+    tensors = get_peft_model_state_dict(net, dict(weights), save_embedding_layers=False)
+    names = aliases(net)
+    others = {alias: weight for name, weight in weights.items() if ".lora_" not in name for alias in names[name]}
+    rows = {name.removesuffix(f".{ROWS}"): others.pop(name) for name in list(others) if name.endswith(ROWS)}
+    modules = _owners(others)
+    for path in modules:  # PEFT wants all of a saved module, buffers too
+        tensors |= net.get_submodule(path).state_dict(prefix=f"{path}.")
+    tensors |= others | {f"{path}.{TOKENS}": weight for path, weight in rows.items()}
+
+    config = copy.copy(net.peft_config["default"])
+    config.base_model_name_or_path = family.checkpoint.name
+    config.revision = family.checkpoint.revision
+    config.modules_to_save = modules or None
+    config.trainable_token_indices = {path: list(family.added_ids) for path in rows} or None
+    _write(family, config, tensors, folder)
+
+
+def read_adapter(folder: Path) -> tuple[Any, dict[str, Tensor]]:
+    try:
+        config, stored = PeftConfig.from_pretrained(folder), load_file(folder / SAFETENSORS_WEIGHTS_NAME)
+    except (OSError, SafetensorError, ValueError) as error:
+        raise VlmexpError(f"The adapter {folder} cannot be read: {first_line(error)}") from error
+    if not isinstance(config, LoraConfig):
+        raise VlmexpError(f"The adapter {folder} is of type {config.peft_type}, and vlmexp reads only LoRA.")
+    return config, {name.removeprefix(PREFIX): tensor for name, tensor in stored.items()}
+
+
+@torch.no_grad()
+def attach_adapter(net: PreTrainedModel, folder: Path) -> list[str]:
+    """Put it into the model, and return the names of the weights that it replaced.
+
+    PEFT passes over tensors that match no layer, which would silently give the untuned model.
+    """
+    config, tensors = read_adapter(folder)
+    weights, replaced = net.state_dict(), []
+    rows = config.trainable_token_indices or {}
+    config.modules_to_save = config.trainable_token_indices = None
+    try:
+        inject_adapter_in_model(config, net)
+        for name, weight in net.named_parameters():
+            if ".lora_" in name:  # PEFT made them in the base's dtype, which would round what is loaded next
+                weight.data = weight.data.float()
+        expected = set(get_peft_model_state_dict(net, save_embedding_layers=False))
+        for name, tensor in tensors.items():
+            if (path := name.removesuffix(f".{TOKENS}")) in rows:
+                weights[f"{path}.weight"][rows[path]] = tensor.to(weights[f"{path}.weight"].dtype)
+                replaced.append(f"{path}.weight")
+            elif name in weights and weights[name].shape == tensor.shape:
+                weights[name].copy_(tensor)
+                replaced.append(name)
+            elif name not in expected:
+                raise ValueError(f"{name} matches nothing")
+        if missing := sorted(expected - tensors.keys()):
+            raise ValueError(f"{missing[0]} is missing")
+        set_peft_model_state_dict(net, {name: tensors[name] for name in expected})
+    except (ValueError, RuntimeError, IndexError, KeyError) as error:
+        raise VlmexpError(f"The adapter {folder} does not fit its base model: {first_line(error)}") from error
+    fuse_adapters(net)
+    return replaced
+
+
+def rename_adapter(family: Family, net: PreTrainedModel, source: Path, folder: Path) -> None:
+    """Copy an adapter into the module names of the base checkpoint, which its publisher's code has."""
+    config, tensors = read_adapter(source)
+
+    def module_name(path: str) -> str:
+        (name,) = in_base_layout(net, f"{path}.weight", torch.empty(1, 1))
+        return name.removesuffix(".weight")
+
+    renamed, targets = {}, set()
+    whole: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        path, lora, rest = name.partition(".lora_")
+        if lora:
+            targets.add(module_name(path))
+            renamed[f"{module_name(path)}{lora}{rest}"] = tensor
+        elif name.endswith(TOKENS):
+            renamed[f"{module_name(name.removesuffix(f'.{TOKENS}'))}.{TOKENS}"] = tensor
+        else:
+            whole |= in_base_layout(net, name, tensor)
+    config.target_modules = targets
+    config.modules_to_save = _owners(whole) or None
+    if "" in _owners(whole):
+        loose = next(name for name in whole if "." not in name)
+        raise VlmexpError(f"No PEFT adapter can hold {loose}, which is in no module. Export a merged model instead.")
+    config.trainable_token_indices = _rekeyed(config.trainable_token_indices, module_name)
+    config.rank_pattern = _rekeyed(config.rank_pattern, module_name) or {}
+    config.alpha_pattern = _rekeyed(config.alpha_pattern, module_name) or {}
+    _write(family, config, renamed | whole, folder)
+
+
+def _rekeyed(by_module: Mapping[str, Any] | None, rename: Callable[[str], str]) -> dict[str, Any] | None:
+    return {rename(path): value for path, value in (by_module or {}).items()} or None
+
+
+def _owners(weights: Mapping[str, Tensor]) -> list[str]:
+    """The outermost modules that directly hold any of these weights."""
+    paths = {name.rpartition(".")[0] for name in weights}
+    return sorted(path for path in paths if not within(path.rpartition(".")[0], list(paths - {""})))
+
+
+def _write(family: Family, config: Any, tensors: Mapping[str, Tensor], folder: Path) -> None:
+    named = {PREFIX + name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    save_file(named, folder / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
+    write_side_files(family, folder, with_model_files=False)
+    config.inference_mode = True
+    config.save_pretrained(folder)

@@ -1,0 +1,171 @@
+"""A run as a merged checkpoint in its base's layout, reloaded and compared before it is called done."""
+
+import copy
+import gc
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from pathlib import Path
+
+import torch
+import xxhash
+from peft.tuners.lora import LoraLayer
+from torch import Tensor
+
+from vlmexp.chat import ChatEncoder
+from vlmexp.checkpoint import Checkpoint
+from vlmexp.config.schema import Config, ModelConfig
+from vlmexp.console import say
+from vlmexp.data.packing import pack
+from vlmexp.data.probes import probe_conversations
+from vlmexp.errors import VlmexpError
+from vlmexp.families import open_family
+from vlmexp.families.base import within
+from vlmexp.features.source import FeatureSource
+from vlmexp.files import atomic
+from vlmexp.hardware import dtype_name, pick_device
+from vlmexp.model import VisionLanguageModel
+from vlmexp.runs import Run
+from vlmexp.weights.adapters import rename_adapter
+from vlmexp.weights.layout import plain_name, stored_dtypes, write_checkpoint
+from vlmexp.weights.loading import Source
+
+SHARE_OF_EFFECT = 0.01  # the error that counts as small beside what training changed
+ROUNDING_STEPS = 8  # further error allowed, in units of the dtype's epsilon times the spread of the logits
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Root-mean-square differences in logits from the trained model."""
+
+    error: float  # of the export
+    effect: float  # of the base
+    rounding: float
+    dtype: torch.dtype
+
+    @property
+    def allowed(self) -> float:
+        return SHARE_OF_EFFECT * self.effect + self.rounding
+
+    def __str__(self) -> str:
+        return (
+            f"logit error {self.error:.2g}, against {self.effect:.2g} for the effect of training "
+            f"({self.allowed:.2g} is allowed in {dtype_name(self.dtype)})"
+        )
+
+
+def export_merged(run: Run, config: Config, target: Path) -> Comparison:
+    """At most one model is in memory at a time."""
+    device = pick_device(config.trainer.accelerator)
+    trained, base = _sources(run, config)
+    base.family.check_exportable()
+    dtypes = stored_dtypes(base.family.checkpoint.weight_files()).values()
+    dtype = reduce(torch.promote_types, (dtype for dtype in dtypes if dtype.is_floating_point))
+
+    say("Running the base model.")
+    model, _ = base.load(dtype, device)
+    base_logits = _probe(model)
+    # Only a model that was loaded from the base knows how the base names its weights.
+    naming = model.net.to("meta")
+    del model
+    _release()
+
+    with atomic(target) as folder:
+        folder.mkdir()
+        say("Merging.")
+        model, replaced = trained.load(dtype, device)
+        logits = _probe(model)
+        updates = _updates(model, replaced if trained.adapter else None)
+        hashes: dict[str, str] = {}
+
+        def recorded(name: str) -> Tensor:
+            tensor = updates[name]()
+            hashes[name] = _hash(tensor.to(dtype))
+            return tensor
+
+        write_checkpoint(base.family, naming, {name: partial(recorded, name) for name in updates}, folder, True)
+        del model
+        updates.clear()
+        _release()
+
+        say("Reloading the result.")
+        model, _ = Source.find(str(folder), ModelConfig()).load(dtype, device)
+        spread = (logits - logits.mean(-1, keepdim=True)).square().mean().sqrt().item()
+        # The narrowest dtype sets the rounding.
+        narrowest = max((d for d in dtypes if d.is_floating_point), key=lambda d: torch.finfo(d).eps)
+        rounding = ROUNDING_STEPS * torch.finfo(narrowest).eps * spread
+        comparison = Comparison(_distance(_probe(model), logits), _distance(base_logits, logits), rounding, narrowest)
+        if not comparison.error <= comparison.allowed:
+            raise VlmexpError(f"The merged model does not match the trained one: {comparison}. Nothing was kept.")
+        # Rounding can hide a small effect in the logits, so the weights must also come back bit for bit.
+        if narrowest == dtype and (lost := [n for n, h in hashes.items() if _hash(model.net.get_parameter(n)) != h]):
+            raise VlmexpError(f"The merged model does not reload with its new {lost[0]}. Nothing was kept.")
+        _refuse_existing(target)
+    return comparison
+
+
+def export_adapter(run: Run, config: Config, target: Path) -> None:
+    trained, _ = _sources(run, config)
+    if trained.adapter is None:
+        raise VlmexpError(f"The run {run.folder} has no adapter, since nothing in it was tuned with LoRA.")
+    model, _ = trained.load(torch.bfloat16, torch.device("cpu"))  # which proves that every key has its layer
+    with atomic(target) as folder:
+        folder.mkdir()
+        rename_adapter(trained.family, model.net, trained.adapter, folder)
+        _refuse_existing(target)
+
+
+def _sources(run: Run, config: Config) -> tuple[Source, Source]:
+    trained = Source.find(str(run.folder), config.model)
+    if trained.adapter:
+        return trained, replace(trained, adapter=None)
+    base = Checkpoint.open(str(config.model.path), run.inputs().get("model_revision"))
+    return trained, Source(open_family(base, config.model), None)
+
+
+def _updates(model: VisionLanguageModel, replaced: Iterable[str] | None) -> dict[str, Callable[[], Tensor]]:
+    """The merged layers and the replaced weights; or with None, every weight."""
+    weights = {plain_name(n): w for n, w in model.net.named_parameters() if not within(n, model.family.unused)}
+    names = weights if replaced is None else filter(weights.__contains__, replaced)
+    updates: dict[str, Callable[[], Tensor]] = {name: weights[name].detach for name in names}
+    for path, layer in model.net.named_modules():
+        if isinstance(layer, LoraLayer):
+            updates[f"{path}.weight"] = partial(_merged, layer)
+    return updates
+
+
+def _merged(layer: LoraLayer) -> Tensor:
+    wide = copy.deepcopy(layer).float()
+    wide.merge()
+    return wide.get_base_layer().weight.detach()
+
+
+@torch.no_grad()
+def _probe(model: VisionLanguageModel) -> Tensor:
+    features, logits = FeatureSource(model), []
+    for example in ChatEncoder(model.family).encode(probe_conversations()):
+        (batch,) = pack([example], model.family, 1)
+        torch.manual_seed(0)  # for a stage that is random
+        batch = features.attach(batch, features.fetch([example]))
+        logits.append(model(batch, logits_at=batch.sources).float().cpu())
+    return torch.cat(logits)
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    """A shift of all of a position's logits changes nothing, so it is left out."""
+    difference = first - second
+    return (difference - difference.mean(-1, keepdim=True)).square().mean().sqrt().item()
+
+
+def _hash(tensor: Tensor) -> str:
+    return xxhash.xxh3_128_hexdigest(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+
+
+def _release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _refuse_existing(target: Path) -> None:
+    if target.exists():
+        raise VlmexpError(f"{target} appeared during the export, and is left as it is.")
