@@ -4,6 +4,8 @@ defaults:
   - model: smolvlm
   - data: demo
   - tuning: lora
+  - quantization: none
+  - strategy: auto
   - logger: wandb
   - _self_
   - experiment: null

@@ -38,6 +38,7 @@ def run_vlmexp(workload: Workload, cache: Path, output: Path) -> Measurement:
         **{f"model.processor.{name}": value for name, value in workload.processor.items()},
         "data.train": str(workload.rows),
         "data.val": None,
+        "trainer.devices": 1,
         "batch_size": workload.batch_size,
         "trainer.max_epochs": workload.epochs,
         "tuning.r": RANK,
@@ -67,17 +68,17 @@ def run_trl(workload: Workload, workers: int, output: Path) -> Measurement:
     from trl import SFTConfig, SFTTrainer
 
     from vlmexp.checkpoint import Checkpoint
-    from vlmexp.config.schema import ModelConfig
+    from vlmexp.config.schema import Config, ModelConfig
     from vlmexp.families import open_family
     from vlmexp.hardware import pick_device, pick_dtype
-    from vlmexp.tuning import lora_targets
+    from vlmexp.tuning.selection import select
 
     device = pick_device("auto")
     dtype = pick_dtype(workload.dtype, device)
     processor = AutoProcessor.from_pretrained(workload.model, **workload.processor)
     model = AutoModelForImageTextToText.from_pretrained(workload.model, dtype=dtype).to(device)
     family = open_family(Checkpoint.open(workload.model), ModelConfig(processor=workload.processor))
-    targets = lora_targets(family, model, ["language"])
+    targets = select(family, model, Config().tuning, Config().quantization).adapted
     del family
     settings = SFTConfig(
         output_dir=str(output),

@@ -5,8 +5,10 @@ import pytest
 import torch
 from hypothesis import settings
 
-import random_models
-from samples import write_rows, write_samples
+pytest.register_assert_rewrite("parity", "runs")
+
+import random_models  # noqa: E402
+from samples import write_rows, write_samples  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

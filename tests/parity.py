@@ -26,8 +26,8 @@ def plain_step(plain, model, conversations):
     return loss, torch.cat(logits), gradients_by_part(plain.model, model.family.parts)
 
 
-def fast_step(model, conversations, cache=None, share=True, budget=4096):
-    model.train().zero_grad()
+def fast_step(model, conversations, cache=None, share=True, budget=4096, train=True):
+    model.train(train).zero_grad()
     examples = ChatEncoder(model.family).encode(conversations)
     features = FeatureSource(model, cache)
     features.prepare(examples)

@@ -3,10 +3,11 @@
 It preprocesses and finds its labels for itself, so that a mistake in vlmexp cannot cancel out.
 """
 
+import copy
 from types import SimpleNamespace
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import get_peft_model
 from PIL import Image
 from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
 
@@ -45,11 +46,8 @@ class Plain:
     def copy_from(self, model):
         """Take a vlmexp model's adapters, weights and choice of what trains."""
         ours = dict(model.net.named_parameters())
-        targets = [name.removesuffix(".lora_A.default.weight") for name in ours if ".lora_A." in name]
-        if targets:
-            settings = model.net.peft_config["default"]
-            lora = LoraConfig(r=settings.r, lora_alpha=settings.lora_alpha, target_modules=targets)
-            get_peft_model(self.model, lora)
+        if model.lora:
+            get_peft_model(self.model, copy.deepcopy(model.lora))
         self.model.load_state_dict(model.net.state_dict())
         for name, weight in self.model.named_parameters():
             weight.requires_grad_(ours[name].requires_grad)

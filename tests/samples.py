@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from vlmexp import libraries
 from vlmexp.checkpoint import Checkpoint
 from vlmexp.cli import main
-from vlmexp.config.schema import ModelConfig, TuningConfig
+from vlmexp.config.schema import Config, ModelConfig
 from vlmexp.families import open_family
-from vlmexp.tuning import tune
+from vlmexp.tuning.assembly import assemble
 
 SIZES = {"wide": (70, 30), "tall": (28, 61), "square": (40, 40), "twin": (40, 40)}
 
@@ -73,13 +73,20 @@ def family_of(path, **options):
     return open_family(Checkpoint.open(str(path)), ModelConfig(processor=options))
 
 
+def fresh_model(family, dtype=torch.float32, seed=0, device="cpu", **tuning):
+    tuned = assemble(family, Config(seed=seed, tuning=tuning), dtype, torch.device(device))
+    tuned.model.lora = tuned.lora
+    return tuned.model
+
+
 def tuned_model(family, dtype=torch.float32, **tuning):
     """LoRA's B starts at zero, which would leave A without a gradient, so it is drawn at random."""
-    model = tune(family, TuningConfig(**tuning), dtype, seed=0)
+    model = fresh_model(family, dtype, **tuning)
+    generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if "lora_B" in name:
-                weight.normal_(std=0.02)
+                weight.copy_(torch.randn(weight.shape, generator=generator) * 0.02)
     return model
 
 

@@ -35,7 +35,8 @@ def test_targets_are_the_answers_and_their_stop_tokens_whatever_the_text_spells(
             current = []
         else:
             current.append(token)
-    assert (answers, current) == ([answer for _, _, answer in turns], [])
+    assert answers == [answer for _, _, answer in turns]
+    assert chat.tokenizer.decode(current) == chat.family.last_targets
     per_image = chat.family.image_text(image).count(chat.image_token)
     assert (ids == chat.family.image_token_id).sum() == per_image * sum(images for _, images, _ in turns)
     assert (ids[list(example.image_starts)] == chat.family.image_token_id).all()

@@ -17,9 +17,10 @@ from vlmexp.cli import main
 from vlmexp.data.packing import pack
 from vlmexp.data.sources import read_conversations
 from vlmexp.evaluation.generation import generate
+from vlmexp.families.base import within
 from vlmexp.features.source import FeatureSource
 from vlmexp.features.store import Cache
-from vlmexp.tuning import checkpoint_activations
+from vlmexp.tuning.assembly import checkpoint_activations
 
 ALL_PARTS = ["vision", "connector", "language"]
 TUNINGS = {
@@ -44,11 +45,11 @@ REFUSED = [("gemma3", "lora-everywhere"), ("qwen3_5", "lora-and-connector")]
 every_family = pytest.mark.parametrize("name", TINY)
 
 
-def matrix(tunings, quick):
+def matrix(tunings, quick, names=TINY):
     """Every family with the `quick` tunings and Idefics2 with all; the other pairs are slow tests."""
     pairs = [
         pytest.param(name, tuning, marks=[] if tuning in quick or name == "idefics2" else [pytest.mark.slow])
-        for name, tuning in product(TINY, tunings)
+        for name, tuning in product(names, tunings)
         if (name, tuning) not in REFUSED
     ]
     return pytest.mark.parametrize(("name", "tuning"), pairs)
@@ -98,12 +99,15 @@ def test_attention_blocks_and_loss_chunks_change_nothing(tiny, conversations, mo
     assert_same_step(fast_step(model, conversations), plain_step(plain_for(tiny(name)), model, conversations))
 
 
-@matrix(TUNINGS, quick=["lora-and-connector"])
+# In bfloat16 the tiny Qwen3.5's gradients are as far off in plain transformers.
+@matrix(TUNINGS, quick=["lora-and-connector"], names=[name for name in TINY if name != "qwen3_5"])
 def test_bfloat16_trains_float32_weights_and_stays_near_float32(tiny, conversations, name, tuning):
     family = family_of(tiny(name))
     exact, rounded = (tuned_model(family, dtype, **TUNINGS[tuning]) for dtype in (torch.float32, torch.bfloat16))
-    for weight in rounded.parameters():
-        assert weight.dtype == (torch.float32 if weight.requires_grad else torch.bfloat16)
+    for name, weight in rounded.net.named_parameters():
+        assert weight.dtype == (torch.float32 if weight.requires_grad else torch.bfloat16) or within(
+            name, family.unused
+        )
     assert_same_step(fast_step(rounded, conversations), fast_step(exact, conversations), tolerance=0.1)
 
 

@@ -137,7 +137,7 @@ def test_partial_lora_dropout_is_off_unless_set(tiny, samples):
 def test_features_after_a_random_stage_are_not_cached(tiny, tmp_path):
     folder = shutil.copytree(tiny("ovis2"), tmp_path / "gumbel")
     edit_json(folder / "config.json", lambda c: c["visual_tokenizer_config"].update(tokenize_function="gumbel_argmax"))
-    assert [stage.name for stage in tuned_model(family_of(folder)).frozen_stages] == ["vision"]
+    assert [stage.name for stage in tuned_model(family_of(folder)).frozen.stages] == ["vision"]
 
 
 def test_a_model_with_no_family_runs_padded_and_says_so(tiny, quick, tmp_path, capsys):

@@ -18,8 +18,9 @@ def test_the_fast_path_on_cuda_equals_the_plain_one_on_the_cpu(tiny, samples, tm
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     conversations = read_conversations(str(samples))
     model = tuned_model(family_of(tiny(name)), full=full)
+    on_cuda = tuned_model(model.family, full=full, device="cuda")
     expected = plain_step(plain_for(tiny(name)), model, conversations)
-    assert_same_step(fast_step(model.cuda(), conversations, Cache(tmp_path)), expected, tolerance=1e-4)
+    assert_same_step(fast_step(on_cuda, conversations, Cache(tmp_path)), expected, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float16", "float32"])

@@ -17,7 +17,7 @@ def test_logits_kept_for_the_backward_pass_are_bounded(monkeypatch):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        losses = loss.target_losses(head, hidden, targets, vocabulary)
+        losses = loss.target_losses(head, hidden, targets, loss.count_chunks(len(targets), vocabulary))
     assert sum(kept.values()) == rows * vocabulary
 
     expected = cross_entropy(head(hidden), targets, reduction="none")

@@ -9,9 +9,8 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from samples import family_of
+from samples import family_of, fresh_model
 from vlmexp.chat import ChatEncoder
-from vlmexp.config.schema import TuningConfig
 from vlmexp.data.packing import pack
 from vlmexp.data.rows import parse_row
 from vlmexp.data.sources import ImageOpener
@@ -19,8 +18,7 @@ from vlmexp.evaluation.generation import generate
 from vlmexp.features.source import FeatureSource
 from vlmexp.files import edit_json
 from vlmexp.images import ImageRef
-from vlmexp.tuning import tune
-from vlmexp.weights.layout import in_base_layout
+from vlmexp.weights.stored import in_base_layout
 
 REFERENCE = Path(__file__).parent / "reference"
 EXPECTED = {path.parent.name: json.loads(path.read_text()) for path in sorted(REFERENCE.glob("*/expected.json"))}
@@ -32,8 +30,7 @@ def open_reference(name, tmp_path, edit=None):
     if edit:
         edit_json(folder / "config.json", edit)
     options = {key: value for key, value in EXPECTED[name].items() if isinstance(value, int)}
-    everything = TuningConfig(lora=[], full=["vision", "connector", "language"])
-    return tune(family_of(folder, **options), everything, torch.float32, seed=0)
+    return fresh_model(family_of(folder, **options), lora=[], full=["vision", "connector", "language"])
 
 
 def conversation_of(name, case):

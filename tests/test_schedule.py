@@ -9,7 +9,7 @@ from vlmexp.conversation import Conversation, Message
 from vlmexp.data.schedule import Schedule
 from vlmexp.data.splits import hold_out
 from vlmexp.images import ImageRef
-from vlmexp.training.optim import learning_rate
+from vlmexp.training.optim import rate_factor
 
 
 def rows(images_per_row):
@@ -83,4 +83,4 @@ def test_the_held_out_share_is_as_asked():
 )
 def test_learning_rates(schedule, rates):
     config = OptimConfig(lr=1, warmup=0.3, schedule=schedule)
-    assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx(rates, abs=1e-6)
+    assert [rate_factor(config, step, 6) for step in range(1, 7)] == pytest.approx(rates, abs=1e-6)

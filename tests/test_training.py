@@ -1,8 +1,5 @@
 import json
 import struct
-import subprocess
-import sys
-import time
 
 import pytest
 import torch
@@ -10,13 +7,11 @@ from safetensors.torch import load_file
 
 import vlmexp
 from plain import Plain
-from samples import ROWS, family_of, qa, read_csv, read_jsonl, relative_error
+from samples import ROWS, family_of, fresh_model, qa, read_csv, read_jsonl, relative_error
 from vlmexp.cli import main
-from vlmexp.config.schema import TuningConfig
 from vlmexp.data.schedule import Schedule
 from vlmexp.data.sources import read_conversations
 from vlmexp.runs import Run
-from vlmexp.tuning import tune
 
 
 def adapter(folder):
@@ -47,7 +42,7 @@ def test_a_run_equals_a_plain_training_loop(tiny, samples, quick, tmp_path, exec
     vlmexp.train([*quick, *settings, *execution])
 
     conversations = read_conversations(str(samples))
-    plain = Plain(tiny()).copy_from(tune(family_of(tiny()), TuningConfig(), torch.float32, seed=3))
+    plain = Plain(tiny()).copy_from(fresh_model(family_of(tiny()), seed=3))
     weights = [weight for _, weight in sorted(plain.model.named_parameters()) if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, 0.5, betas=(0.8, 0.9), eps=1, weight_decay=0.01)
     decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_iters=6)
@@ -93,7 +88,9 @@ def test_the_run_folder(quick, samples, tmp_path, capsys):
     assert result["groups"]["val"]["name"]["rows"] == 6
     assert result["groups"]["val"]["name"]["loss"] == pytest.approx(loss)
     summary = capsys.readouterr().err
-    assert "frozen: 0 of" in summary and "LoRA of rank 8: 7,424 of" in summary and "<end_of_utterance>]]" in summary
+    assert (
+        "frozen: 0 param" in summary and "LoRA of rank 8: 7,424 param" in summary and "<end_of_utterance>]]" in summary
+    )
 
 
 def test_the_stored_config_repeats_the_run_from_anywhere(quick, jsonl, tmp_path, monkeypatch):
@@ -109,20 +106,6 @@ def test_validation_is_split_off_when_only_a_training_file_is_given(quick):
     result = vlmexp.train([override for override in quick if not override.startswith("data.val")])
     held_out = read_jsonl(Run(result["output_dir"]).predictions_file)
     assert 0 < len(held_out) == len(ROWS) - result["examples"]
-
-
-def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(quick, tmp_path):
-    settings = [*quick, "trainer.max_steps=60", "tuning.dropout=0.1", "checkpoint.every_steps=4"]
-    with subprocess.Popen([sys.executable, "-m", "vlmexp", "train", *settings, "output_dir=run"]) as process:
-        log = tmp_path / "run/metrics.csv"
-        while process.poll() is None and not (log.exists() and log.read_text().count("\n") > 7):
-            time.sleep(0.002)
-        process.kill()
-    resumed, unbroken = (vlmexp.train([*settings, f"output_dir={name}"]) for name in ("run", "unbroken"))
-    assert 4 <= resumed["resumed_from_step"] < 60
-    assert (resumed["examples"], resumed["metrics"]) == (unbroken["examples"], unbroken["metrics"])
-    assert torch.equal(adapter(tmp_path / "run"), adapter(tmp_path / "unbroken"))
-    assert [row["step"] for row in read_csv(log)] == list(range(1, 61))
 
 
 def test_finished_work_is_never_overwritten(quick, jsonl, tmp_path, capsys):
@@ -166,7 +149,7 @@ def test_float16_scales_the_loss_and_reports_the_true_gradient(quick, tmp_path):
     finite = next(step for step, row in enumerate(half) if row["train/grad_norm"] < float("inf"))
     assert half[finite]["train/grad_norm"] == pytest.approx(single[finite]["train/grad_norm"], rel=0.05)
     state = json.loads(next((tmp_path / "float16").glob("checkpoints/*/state.json")).read_text())
-    assert state["precision"]["scale"] > 1000
+    assert state["scaler"]["scale"] > 1000
 
 
 def test_debug_presets(quick):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vlmexp.errors import VlmexpError, suggest
+from vlmexp.errors import Interrupted, VlmexpError, suggest
 
 if TYPE_CHECKING:
     from vlmexp.config.schema import Config
@@ -138,6 +138,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             COMMANDS[name](rest)
     except VlmexpError as error:
         sys.exit(f"error: {error}")
+    except Interrupted as stop:
+        print(stop.message, file=sys.stderr)
+        sys.exit(stop.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -9,6 +9,8 @@ from vlmexp.config.schema import Config
 from vlmexp.console import say, table
 from vlmexp.conversation import Conversation
 from vlmexp.data.splits import Data, read_data
+from vlmexp.distributed.placement import Placement
+from vlmexp.distributed.support import check_combination
 from vlmexp.errors import VlmexpError
 from vlmexp.evaluation.display import format_result
 from vlmexp.features.store import Cache
@@ -23,19 +25,42 @@ def train(config: Config) -> dict[str, Any]:
     for key, value in (("data.train", config.data.train), ("model.path", config.model.path)):
         if value is None:
             raise VlmexpError(f"{key} is not set.")
+    check_combination(config)
+    folder = Path(config.output_dir or Path("outputs") / run_name(config)).absolute()
+    config = config.model_copy(update={"output_dir": str(folder)})
+    result = train_here(config, may_launch=True)
+    if (Placement.detect() or Placement()).rank == 0:
+        print(format_result(result))
+    return result
+
+
+def train_here(config: Config, may_launch: bool = False) -> dict[str, Any]:
+    """As one rank of a run. With `may_launch`, a process that no launcher started starts the ranks if need be."""
     start = time.perf_counter()
     data = read_data(config.data)
-    run = Run(config.output_dir or Path("outputs") / run_name(config))
+    run = Run(str(config.output_dir))
     run.check_is_for(config, data.fingerprint)
     data_seconds = time.perf_counter() - start
     if result := run.result():
         say("This run is already finished.")
-    else:
-        from vlmexp.training.job import TrainingJob
+        return result
 
-        result = TrainingJob(config, data, run, data_seconds).execute()
-    print(format_result(result))
-    return result
+    from vlmexp.hardware import count_devices
+
+    placement = Placement.detect()
+    if (
+        may_launch
+        and not placement
+        and (count := count_devices(config.trainer.accelerator, config.trainer.devices)) > 1
+    ):
+        from vlmexp.distributed.launch import run_ranks
+
+        run_ranks(config, count)
+        return run.result() or {}
+
+    from vlmexp.training.job import run_job
+
+    return run_job(config, data, run, placement, data_seconds)
 
 
 def evaluate(config: Config, run: Run | None) -> dict[str, Any]:

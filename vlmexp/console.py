@@ -5,15 +5,32 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
+from vlmexp.distributed.placement import Placement
+
+
+def _speaks() -> bool:
+    """Of several ranks, only the first."""
+    return (Placement.detect() or Placement()).rank == 0
+
 
 def say(text: str) -> None:
-    tqdm.write(text, file=sys.stderr)
+    if _speaks():
+        tqdm.write(text, file=sys.stderr)
 
 
 def progress(title: str, total: int, unit: str, initial: int = 0) -> tqdm:
     """A bar with an ETA. It appears only if the phase takes a while, and redraws rarely in a log file."""
     interval = 0.2 if sys.stderr.isatty() else 10.0
-    return tqdm(desc=title, total=total, unit=unit, initial=initial, delay=1.0, mininterval=interval, smoothing=0.1)
+    return tqdm(
+        desc=title,
+        total=total,
+        unit=unit,
+        initial=initial,
+        delay=1.0,
+        mininterval=interval,
+        smoothing=0.1,
+        disable=not _speaks(),
+    )
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

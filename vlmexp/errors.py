@@ -10,6 +10,14 @@ class VlmexpError(Exception):
     pass
 
 
+class Interrupted(KeyboardInterrupt):
+    """A run stopped by SIGTERM or Ctrl-C."""
+
+    def __init__(self, signal_number: int, message: str) -> None:
+        super().__init__(signal_number, message)
+        self.exit_code, self.message = 128 + signal_number, message
+
+
 class DataError(VlmexpError):
     """Every fault found in one pass over the data, each naming its file and row."""
 

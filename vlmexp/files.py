@@ -61,3 +61,10 @@ def edit_json(path: Path, edit: Callable[[Any], object]) -> None:
         edit(content)
         if content != read_json(path):
             write_json(path, content)
+
+
+def discard(path: Path) -> None:
+    """Remove a folder without ever leaving a part of it under its name."""
+    doomed = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    path.rename(doomed)
+    remove(doomed)

@@ -10,12 +10,24 @@ from vlmexp.errors import VlmexpError
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def pick_device(name: str) -> torch.device:
+def pick_device(name: str, local_rank: int = 0) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name.startswith("cuda") and not torch.cuda.is_available():
         raise VlmexpError("CUDA was asked for, but PyTorch sees no CUDA device.")
+    if name == "cuda":  # srun may show each task only its own GPU
+        return torch.device(name, local_rank % torch.cuda.device_count())
     return torch.device(name)
+
+
+def count_devices(accelerator: str, wanted: int | str) -> int:
+    """How many processes to run on this machine."""
+    if pick_device(accelerator).type == "cpu":
+        return 1 if wanted == "auto" else int(wanted)
+    present = torch.cuda.device_count()
+    if wanted != "auto" and int(wanted) > present:
+        raise VlmexpError(f"trainer.devices is {wanted}, but PyTorch sees {present} GPU(s).")
+    return present if wanted == "auto" else int(wanted)
 
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:

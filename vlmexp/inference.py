@@ -1,9 +1,10 @@
 """Scoring and generation for many conversations at a time. `vlmexp.load` returns the class here."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -15,12 +16,14 @@ from vlmexp.conversation import Conversation
 from vlmexp.data.packing import pack
 from vlmexp.data.rows import parse_row
 from vlmexp.data.sources import ImageOpener
+from vlmexp.distributed.balance import balance
 from vlmexp.evaluation.generation import generate
 from vlmexp.features.source import FeatureSource, Fetched
 from vlmexp.images import ImageRef
 from vlmexp.model import VisionLanguageModel
 from vlmexp.threads import prefetch
 
+Result = TypeVar("Result")
 Messages = Sequence[dict[str, Any]]
 
 OPEN_ENDED_TOKENS = 512  # the limit on an answer that has no reference to go by
@@ -57,8 +60,10 @@ class VLM:
         config: Config | None = None,
         features: FeatureSource | None = None,
         chat: ChatEncoder | None = None,
+        filler: Batch | None = None,
     ) -> None:
-        self.model = model
+        """With a `filler` the weights are sharded: a rank that is done runs it for as long as another needs them."""
+        self.model, self.filler = model, filler
         self.config = config or Config()
         self.features = features or FeatureSource(model)
         self.chat = chat or ChatEncoder(model.family, self.config.data.max_length)
@@ -82,12 +87,14 @@ class VLM:
     def run(
         self, jobs: Sequence[Job], max_new_tokens: int, title: str
     ) -> tuple[dict[Example, Scores], dict[Example, Answer]]:
+        """Each rank takes a share of the jobs, and all get every result."""
         scores: dict[Example, Scores] = {}
         answers: dict[Example, Answer] = {}
-        was_training = self.model.training
-        self.model.eval()
-        with progress(title, len(jobs), "row") as bar:
-            for chunk, fetched in prefetch(self._fetch, self._chunks(jobs), workers=2):
+        ranks = self.features.ranks
+        by_example = {job.examples[0]: job for job in jobs}
+        own = [by_example[example] for example in balance(list(by_example), ranks.size, True)[ranks.rank]]
+        with self._evaluating(), progress(title, len(own), "row") as bar:
+            for chunk, fetched in prefetch(self._fetch, self._chunks(own), workers=2):
                 for batch in self._batches([job.whole for job in chunk], fetched):
                     counts = [len(example.targets) for example in batch.examples]
                     rows = map(Scores, batch.targets.cpu().split(counts), (-self.model(batch)).cpu().split(counts))
@@ -96,8 +103,31 @@ class VLM:
                     generated = generate(self.model, batch, self.chat.stop_ids, max_new_tokens)
                     answers.update(zip(batch.examples, map(self._answer, generated), strict=True))
                 bar.update(len(chunk))
+        examples = [example for job in jobs for example in job.examples]
+        return self._from_all_ranks(examples, scores), self._from_all_ranks(examples, answers)
+
+    def _from_all_ranks(self, examples: list[Example], own: dict[Example, Result]) -> dict[Example, Result]:
+        numbered = {index: own[example] for index, example in enumerate(examples) if example in own}
+        return {
+            examples[index]: result for part in self.features.ranks.gather(numbered) for index, result in part.items()
+        }
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        was_training, ranks = self.model.training, self.features.ranks
+        self.model.eval()
+        if self.filler is None:
+            yield
+        else:
+            # Before each pass the ranks tell each other whether any still has work.
+            def announce(*_: object) -> None:
+                ranks.max(1)
+
+            with self.model.register_forward_pre_hook(announce, prepend=True):
+                yield
+            while ranks.max(0):
+                self.model(self.filler.to(self.model.device))
         self.model.train(was_training)
-        return scores, answers
 
     def _chunks(self, jobs: Sequence[Job]) -> Iterator[list[Job]]:
         """Jobs on the same images side by side, with about as many distinct tokens as one pass takes."""

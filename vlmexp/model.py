@@ -1,72 +1,69 @@
 """The root module: encode images, merge, decode, score."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
+from PIL import Image
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from vlmexp.attention import Attention, TreeAttention, decoder_arguments
 from vlmexp.batch import Batch, Tensors
-from vlmexp.families.base import Family, Stage, within
-from vlmexp.loss import target_losses
+from vlmexp.families.base import Family, Stage
+from vlmexp.features.frozen import FrozenStages, run_stage
+from vlmexp.loss import count_chunks, target_losses
+
+
+def count_frozen_stages(stages: Sequence[Stage], is_tuned: Callable[[Stage], bool]) -> int:
+    return next((index for index, stage in enumerate(stages) if stage.random or is_tuned(stage)), len(stages))
 
 
 class VisionLanguageModel(nn.Module):
     """A family's model behind one `forward`. Wrap it once it is settled which weights train.
 
-    The leading image stages that no training touches are `frozen_stages`. They run outside `forward`, without
-    gradients, and a batch brings their output.
+    The leading image stages that no training touches are `frozen`. They run outside `forward`, without gradients, and
+    a batch brings their output.
     """
 
-    def __init__(self, family: Family, net: PreTrainedModel, dtype: torch.dtype) -> None:
+    def __init__(self, family: Family, net: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
-        self.family = family
-        self.net = net
-        self.compute_dtype = dtype
+        self.family, self.net, self.compute_dtype, self.device = family, net, dtype, device
         stages = family.stages(net)
-        cut = next((index for index, stage in enumerate(stages) if stage.random or self._is_tuned(stage)), len(stages))
-        self.frozen_stages, self.tuned_stages = stages[:cut], stages[cut:]
+        cut = count_frozen_stages(stages, self._is_tuned)
+        self.frozen = FrozenStages(family, net, cut, dtype, device)
+        self.tuned_stages = stages[cut:]
+        self.neftune_alpha = 0.0
+        # Ranks that exchange weights or gradients must make the same module calls. This gives the largest of their
+        # counts, and the others make up the difference with calls that count for nothing.
+        self.agree: Callable[[int], int] = lambda count: count
+        self.needs_every_gradient = False  # then a pass with no image makes such a call too
+        self._spare_image: Tensors | None = None
 
     def forward(self, batch: Batch, attention: Attention | None = None, logits_at: Tensor | None = None) -> Tensor:
         """The loss of each of the batch's targets [N], or the logits at the given tokens."""
         with self.autocast():
-            encoded = self._run(self.tuned_stages, list(batch.features.values()))  # each distinct image once
-            batch = replace(batch, features=dict(zip(batch.features, encoded, strict=True)))
+            features, zero = self._encode(list(batch.features.values()))  # each distinct image once
+            batch = replace(batch, features=dict(zip(batch.features, features, strict=True)))
             wanted = batch.sources if logits_at is None else logits_at
             arguments = decoder_arguments(attention or TreeAttention(batch))
-            states = self.family.decode(self.net, batch, wanted, **arguments)  # [N, D]
+            with self._added_to_text(batch, zero):
+                states = self.family.decode(self.net, batch, wanted, **arguments)  # [N, D]
             head = partial(self.family.logits, self.net)
+            chunks = self.agree(count_chunks(len(wanted), self.family.vocab_size))
             if logits_at is not None:
-                return head(states)
-            return target_losses(head, states, batch.targets, self.family.vocab_size)
-
-    @torch.no_grad()
-    def encode_frozen(self, pixels: list[Tensors]) -> list[Tensors]:
-        with self.autocast():
-            return self._run(self.frozen_stages, pixels)
-
-    def frozen_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Every tensor that the frozen stages read."""
-        for stage in self.frozen_stages:
-            for path in stage.modules:
-                for name, weight in self.net.get_submodule(path).state_dict(prefix=f"{path}.").items():
-                    if not within(name, self.family.unused):  # a checkpoint may lack these, which leaves them random
-                        yield name, weight
-
-    @property
-    def device(self) -> torch.device:
-        return self.net.get_input_embeddings().weight.device
+                return torch.cat([head(chunk) for chunk in states.tensor_split(chunks)])
+            return target_losses(head, states, batch.targets, chunks)
 
     def train(self, mode: bool = True) -> "VisionLanguageModel":
         super().train(mode)
-        for stage in self.frozen_stages:  # dropout there would make fresh and cached features differ
-            for path in stage.modules:
-                self.net.get_submodule(path).eval()
+        for module in self.frozen.modules.values():  # dropout there would make fresh and cached features differ
+            module.eval()
         return self
 
     def autocast(self) -> torch.autocast:
@@ -74,27 +71,53 @@ class VisionLanguageModel(nn.Module):
 
     def _is_tuned(self, stage: Stage) -> bool:
         return any(
-            isinstance(module, BaseTunerLayer)
-            or any(weight.requires_grad for weight in module.parameters(recurse=False))
+            isinstance(module, BaseTunerLayer) or any(w.requires_grad for w in module.parameters(recurse=False))
             for path in stage.modules
             for module in self.net.get_submodule(path).modules()
         )
 
-    def _run(self, stages: Sequence[Stage], images: list[Tensors]) -> list[Tensors]:
-        """Images whose tiles have one shape go through a stage together, so that nothing is padded."""
-        images = list(images)
-        for stage in stages:
-            alike = defaultdict(list)
-            for index, image in enumerate(images):
-                alike[tuple(tensor.shape[1:] for tensor in image.values())].append(index)
-            for indices in alike.values():
-                members = [images[index] for index in indices]
-                tiles = [len(next(iter(member.values()))) for member in members]
-                output = stage.run({name: self._join([m[name] for m in members]) for name in members[0]})
-                for index, *parts in zip(indices, *(tensor.split(tiles) for tensor in output.values()), strict=True):
-                    images[index] = dict(zip(output, parts, strict=True))
-        return images
+    def _encode(self, images: list[Tensors]) -> tuple[list[Tensors], Tensor | None]:
+        """Run the tuned stages. The zero ties any spare calls to the loss, so that backward makes them too."""
+        if not self.tuned_stages:
+            return images, None
+        alike = defaultdict(list)  # images whose tiles have one shape go together, so that nothing is padded
+        for index, image in enumerate(images):
+            alike[tuple(tensor.shape[1:] for tensor in image.values())].append(index)
+        calls, zero, encoded = max(self.agree(len(alike)), self.training and self.needs_every_gradient), None, {}
+        for indices in [*alike.values(), *[None] * (calls - len(alike))]:
+            group = [self.spare_image()] if indices is None else [images[index] for index in indices]
+            for stage in self.tuned_stages:
+                group = run_stage(stage, group, self.compute_dtype, self.device)
+            if indices is None:
+                zero = sum((tensor.sum() * 0 for tensor in group[0].values()), 0 if zero is None else zero)
+            else:
+                encoded.update(zip(indices, group, strict=True))
+        return [encoded[index] for index in range(len(images))], zero
 
-    def _join(self, tensors: list[Tensor]) -> Tensor:
-        joined = torch.cat(tensors).to(self.device)
-        return joined.to(self.compute_dtype) if joined.is_floating_point() else joined
+    def spare_image(self) -> Tensors:
+        """A small picture as the tuned stages take it."""
+        if self._spare_image is None:
+            pixels = self.family.preprocess(Image.new("RGB", (64, 64), "grey"))
+            (features,) = self.frozen.encode([{name: tensor[:1] for name, tensor in pixels.items()}])
+            self._spare_image = features
+        return self._spare_image
+
+    @contextmanager
+    def _added_to_text(self, batch: Batch, zero: Tensor | None) -> Iterator[None]:
+        """Add that zero, and NEFTune's noise, to the text embeddings."""
+
+        def add(table: nn.Module, inputs: object, embeds: Tensor) -> Tensor:
+            if self.training and self.neftune_alpha:
+                embeds = embeds + torch.empty_like(embeds).uniform_(-1, 1) * self._noise_size(batch, embeds)
+            return embeds if zero is None else embeds + zero.to(embeds.dtype)
+
+        with self.net.get_input_embeddings().register_forward_hook(add):
+            yield
+
+    def _noise_size(self, batch: Batch, embeds: Tensor) -> Tensor:
+        """alpha / sqrt(length * width), by each token's own conversation; a shared token takes the last of them."""
+        lengths = np.empty(len(batch.ids), dtype=np.float32)
+        for path in batch.paths:
+            lengths[path] = len(path)
+        per_token = lengths[:, None] if embeds.ndim == 2 else np.float32([[[len(path)]] for path in batch.paths])
+        return torch.from_numpy(self.neftune_alpha / np.sqrt(per_token * embeds.shape[-1])).to(embeds)

@@ -115,29 +115,31 @@ def read_versioned(path: Path) -> dict[str, Any]:
 class StepLog:
     """A CSV file of numbers by step, which gets each row as it happens."""
 
-    def __init__(self, path: Path, keep_until_step: int) -> None:
+    def __init__(self, path: Path | None, keep_until_step: int) -> None:
         """Rows beyond `keep_until_step` are from a start that was lost, and are about to be repeated."""
         self.path = path
         self.rows: list[Mapping[str, Any]] = []
-        if path.exists():
+        if path and path.exists():
             whole_lines = path.read_text().rpartition("\n")[0].splitlines()
             self.rows = [row for row in csv.DictReader(whole_lines) if int(row["step"]) <= keep_until_step]
         self.columns = list(self.rows[0]) if self.rows else []
-        if path.exists():
-            self._rewrite()
+        if path and path.exists():
+            self._rewrite(path)
 
     def append(self, row: Mapping[str, Any]) -> None:
         self.rows.append(row)
+        if self.path is None:
+            return
         if added := [name for name in row if name not in self.columns]:
             self.columns += added
-            self._rewrite()
+            self._rewrite(self.path)
         else:
             with self.path.open("a", newline="") as file:
                 csv.DictWriter(file, self.columns, lineterminator="\n").writerow(row)
 
-    def _rewrite(self) -> None:
+    def _rewrite(self, path: Path) -> None:
         text = io.StringIO()
         writer = csv.DictWriter(text, self.columns, lineterminator="\n")
         writer.writeheader()
         writer.writerows(self.rows)
-        write_text(self.path, text.getvalue())
+        write_text(path, text.getvalue())

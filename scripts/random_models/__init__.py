@@ -1,6 +1,5 @@
 """Checkpoints with random weights, built offline: tiny ones for the tests and full-size ones for the benchmark."""
 
-import copy
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -49,10 +48,9 @@ def new_model(name: str, folder: Path, dtype: torch.dtype, device: str) -> Any:
     folder.mkdir(exist_ok=True)
     (TINY | TINY_VARIANTS | FULL_SIZE)[name](folder)
     family = open_family(Checkpoint.open(str(folder)), ModelConfig())
-    construct = getattr(family.model_class, "from_config", None) or family.model_class._from_config
     torch.manual_seed(0)
     with torch.device(device):
-        return construct(copy.deepcopy(family.config), dtype=dtype)
+        return family.new_model(dtype)
 
 
 def build(name: str, folder: Path, dtype: torch.dtype = torch.float32, device: str = "cpu") -> Path:

@@ -27,7 +27,11 @@ from vlmexp.errors import VlmexpError, first_line, suggest
 _PACKAGE = Path(__file__).parents[1]
 CONF = next(folder for folder in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if folder.is_dir())  # wheel, checkout
 GROUPS = sorted(path.name for path in CONF.iterdir() if path.is_dir())
-OPEN_SECTIONS = ("model.processor.", "model.options.")  # their keys depend on the family, so they need no '+'
+OPEN_SECTIONS = (
+    "model.processor.",
+    "model.options.",
+    "optim.part_lr.",
+)  # their keys are not fixed, so they need no '+'
 
 # The run folder is made by vlmexp once the checks have passed, so Hydra is to write nothing for a single run.
 _QUIET_HYDRA = [

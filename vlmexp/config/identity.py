@@ -15,10 +15,12 @@ EXECUTION = (
     "checkpoint.",
     "logger.",
     "reuse.",
+    "strategy.",
     "eval.batch_size",
     "trainer.accelerator",
     "trainer.activation_checkpointing",
     "trainer.devices",
+    "trainer.flash_attention",
     "trainer.micro_batch_tokens",
 )
 
@@ -41,10 +43,12 @@ def run_name(config: Config, in_sweep: bool = False) -> str:
     chosen = {key: value for key, value in settings.items() if key not in defaults or value != defaults[key]}
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
     data = Path(str(config.data.train).removeprefix("builtin:"))
+    tuning = config.tuning
     words = [
         Path(str(config.model.path)).name,
         data.parent.name if data.stem == "train" else data.stem,
-        f"lora{config.tuning.r}" if config.tuning.lora else "full",
+        f"{'dora' if tuning.dora else 'lora'}{tuning.r}" if tuning.lora or tuning.targets else "full",
+        *([config.quantization.method] if config.quantization.method != "none" else []),
         f"lr{config.optim.lr:g}",
         digest,
     ]

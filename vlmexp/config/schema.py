@@ -1,7 +1,8 @@
 """Every setting, with its type and default. The docstrings are the source of docs/config.md."""
 
-import typing
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -42,6 +43,21 @@ def _template_text(value: str) -> str:
     if "{{" not in text or value.endswith(".json"):
         raise ValueError(f"the file {value} is not a Jinja template")
     return text
+
+
+def _pattern(value: str) -> str:
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise ValueError(f"it is not a regular expression ({error})") from error
+    return value
+
+
+def _json_content(value: Any) -> Any:
+    try:
+        return json.loads(Path(value).expanduser().read_bytes()) if isinstance(value, str) else value
+    except (OSError, ValueError) as error:
+        raise ValueError(f"the file {value} cannot be read as JSON ({error})") from error
 
 
 def _as_switch(value: Any) -> Any:
@@ -97,27 +113,52 @@ class DataConfig(Section):
 class TuningConfig(Section):
     lora: Names = ["language"]
     """The parts whose linear layers get adapters: `vision`, `connector`, `language`."""
+    targets: Annotated[str, AfterValidator(_pattern)] | None = None
+    """In place of `tuning.lora`: `all-linear`, or a regular expression for the whole path of a layer."""
     full: Names = []
-    """The parts whose own weights train. A part in neither list is frozen."""
+    """The parts, or modules such as `lm_head`, whose own weights train. All else is frozen."""
     r: PositiveInt = 8
     """The adapters' rank."""
     alpha: PositiveInt | PositiveFloat = 16
     """Adapter outputs are scaled by `alpha / r`."""
     dropout: Share = 0.0
     """On the adapters' input."""
+    rslora: bool = False
+    """Scale by `alpha / sqrt(r)` instead."""
+    dora: bool = False
+    """Train each output's magnitude apart from its direction."""
+    init: Literal["default", "gaussian", "pissa", "loftq"] = "default"
+    """How adapters start. `loftq` needs quantization."""
+    neftune_alpha: NonNegativeFloat = 0.0
+    """The strength of NEFTune's noise on the text embeddings in training; 5 is usual."""
 
     @model_validator(mode="after")
     def _one_method_per_part(self) -> Self:
-        if both := set(self.lora) & set(self.full):
+        if not self.targets and (both := set(self.lora) & set(self.full)):
             raise ValueError(f"'{min(both)}' is in both tuning.lora and tuning.full")
-        if not self.lora and not self.full:
+        if not (self.lora or self.full or self.targets):
             raise ValueError("nothing would train, since tuning.lora and tuning.full are both empty")
         return self
 
 
+class QuantizationConfig(Section):
+    method: Literal["none", "nf4", "fp4", "int8"] = "none"
+    """Set by the `quantization` group."""
+    parts: Names = ["language"]
+    """The parts whose frozen linear layers are quantized. The output head never is."""
+    double: bool = True
+    """Quantize the 4-bit scales too."""
+
+
 class OptimConfig(Section):
+    name: Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"] = "adamw"
+    """PyTorch's AdamW, or one of bitsandbytes'."""
     lr: PositiveFloat = 2e-4
-    """AdamW's peak learning rate."""
+    """The peak learning rate."""
+    part_lr: dict[str, PositiveFloat] = {}
+    """Another peak rate for a part, such as `optim.part_lr.vision=1e-5`."""
+    lora_plus: PositiveFloat = 1.0
+    """LoRA+: how many times faster the B matrices learn; 16 is usual."""
     weight_decay: NonNegativeFloat = 0.0
     """On matrices; biases and norms are exempt."""
     betas: tuple[Share, Share] = (0.9, 0.999)
@@ -132,6 +173,15 @@ class OptimConfig(Section):
     """Gradients are clipped to this norm; `null` for no clipping."""
 
 
+class StrategyConfig(Section):
+    name: Literal["auto", "ddp", "fsdp", "zero2", "zero3"] = "auto"
+    """Set by the `strategy` group. `auto` is one process, or DDP on several."""
+    offload: bool = False
+    """Keep the optimizer, and any sharded weights, in the host's memory."""
+    deepspeed: Annotated[dict[str, Any], BeforeValidator(_json_content)] | None = None
+    """Your own DeepSpeed JSON file, whose ZeRO stage then decides the strategy."""
+
+
 class TrainerConfig(Section):
     max_epochs: PositiveInt | None = None
     """Training ends at whichever limit comes first, and after one epoch if neither is set."""
@@ -139,12 +189,14 @@ class TrainerConfig(Section):
     """In optimizer steps."""
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is CUDA where there is a device."""
-    devices: Annotated[int, Field(ge=1, le=1)] = 1
-    """Training runs in one process."""
+    devices: PositiveInt | Literal["auto"] = "auto"
+    """Processes on this machine; `auto` is one per GPU, or one. Under `torchrun` or `srun`, those decide."""
     micro_batch_tokens: PositiveInt = 4096
     """Tokens per forward pass. Lower it to save memory; the result stays the same."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
+    flash_attention: Switch = "auto"
+    """Use FlashAttention 2 where it is installed and applies; `false` turns it off."""
     overfit: bool = False
     """Train and validate on the rows of the first step only."""
     profile: bool = False
@@ -169,8 +221,14 @@ class EvalConfig(Section):
 
 
 class CheckpointConfig(Section):
-    every_steps: PositiveInt | None = 200
-    """Save the training state at this interval and at the end; `null` saves it never."""
+    every_steps: PositiveInt | None = None
+    """Save the training state at this interval. It is also saved at each validation, and when training ends."""
+    every_minutes: PositiveFloat | None = 10.0
+    """And when this much time has passed since the last save."""
+    keep_last: PositiveInt = 2
+    """How many of the latest checkpoints are kept."""
+    keep_best: Literal["val/loss", "val/exact_match", "val/anls"] | None = "val/loss"
+    """The checkpoint that is best by this metric is kept too."""
 
 
 class CacheConfig(Section):
@@ -205,10 +263,14 @@ class Config(Section):
     """Conversations per optimizer step."""
     output_dir: Location | None = None
     """By default a folder under `outputs/`, named after the settings that affect the result."""
+    init_from: Location | None = None
+    """Start a new run from the trained weights of this run folder, or of one of its checkpoints."""
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     tuning: TuningConfig = TuningConfig()
     optim: OptimConfig = OptimConfig()
+    quantization: QuantizationConfig = QuantizationConfig()
+    strategy: StrategyConfig = StrategyConfig()
     trainer: TrainerConfig = TrainerConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -227,7 +289,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def unknown_key(key: str, groups: typing.Iterable[str] = ()) -> str:
+def unknown_key(key: str, groups: Iterable[str] = ()) -> str:
     keys = [*Config().flat(), *groups]
     elsewhere = [known for known in keys if known.endswith(f".{key.rpartition('.')[2]}")]
     if len(elsewhere) == 1:

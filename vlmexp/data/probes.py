@@ -14,3 +14,8 @@ def probe_conversations() -> list[Conversation]:
     answer = Message("assistant", ("{customer} owes {total} on {number}, due on {due}.".format(**fields),))
     questions = [(image, "What does this invoice say?"), ("Make up a reminder to pay.",)]
     return [Conversation((Message("user", question), answer), origin="the built-in probe") for question in questions]
+
+
+def filler_conversation() -> Conversation:
+    """The least that a rank with nothing to do can run."""
+    return Conversation((Message("user", ("?",)), Message("assistant", ("!",))), origin="the built-in filler")

@@ -1,7 +1,6 @@
 """The contract between a model family and the rest of vlmexp."""
 
 import copy
-import pickle
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -87,6 +86,11 @@ class Family(ABC):
 
     # Weights
 
+    def new_model(self, dtype: torch.dtype) -> PreTrainedModel:
+        """With random weights."""
+        construct = getattr(self.model_class, "from_config", None) or self.model_class._from_config
+        return construct(copy.deepcopy(self.config), dtype=dtype)
+
     def load_model(self, dtype: torch.dtype) -> PreTrainedModel:
         name = self.checkpoint.name
         self.checkpoint.weight_files()
@@ -99,8 +103,6 @@ class Family(ABC):
                 weights_only=True,
                 output_loading_info=True,
             )
-        except pickle.UnpicklingError as error:
-            raise VlmexpError(f"The weights of '{name}' hold more than tensors, and were not executed.") from error
         except (OSError, SafetensorError, RuntimeError) as error:
             raise VlmexpError(f"The model '{name}' cannot be loaded: {first_line(error)}") from error
         if missing := sorted(key for key in report["missing_keys"] if not within(key, self.unused)):

@@ -37,7 +37,7 @@ class Generic(NativeFamily):
         except AttributeError as error:
             raise VlmexpError(f"{refusal}, which has no image token in its text, as vlmexp needs.") from error
         with torch.device("meta"):
-            model = self.model_class.from_config(self.config)
+            model = self.new_model(torch.float32)
         paths = {module: path for path, module in model.named_modules()}
         vision, decoder = model.get_encoder("image"), model.get_decoder()
         if self.config.is_encoder_decoder or {vision, decoder} & {model, model.base_model}:

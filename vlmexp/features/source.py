@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from importlib.metadata import version
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -12,6 +13,7 @@ import xxhash
 
 from vlmexp.batch import Batch, Example, Tensors
 from vlmexp.console import progress
+from vlmexp.distributed.ranks import Ranks
 from vlmexp.errors import DataError
 from vlmexp.features.store import Cache, Shelf
 from vlmexp.hardware import dtype_name
@@ -38,11 +40,11 @@ def encoder_key(model: VisionLanguageModel) -> str:
         "family": type(model.family).__name__,
         "config": _stable(model.family.config.to_dict()),
         "preprocessing": model.family.describe_preprocessing(),
-        "stages": [stage.name for stage in model.frozen_stages],
+        "stages": [stage.name for stage in model.frozen.stages],
         "dtype": dtype_name(model.compute_dtype),
     }
     key = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=str).encode())
-    for name, weight in model.frozen_weights():
+    for name, weight in model.frozen.weights():
         key.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())
         key.update(weight.cpu().reshape(-1).view(torch.uint8).numpy().data)
     return key.hexdigest()
@@ -56,57 +58,56 @@ def _stable(config: dict[str, Any]) -> dict[str, Any]:
 class FeatureSource:
     """`fetch` reads or decodes, and may run in any thread. `attach` uses the model."""
 
-    def __init__(self, model: VisionLanguageModel, cache: Cache | None = None) -> None:
-        self.model = model
-        self.shelf = Shelf(cache, encoder_key(model)) if cache and model.frozen_stages else None
+    def __init__(self, model: VisionLanguageModel, cache: Cache | None = None, ranks: Ranks | None = None) -> None:
+        self.model, self.ranks = model, ranks or Ranks()
+        self.shelf = Shelf(cache, encoder_key(model)) if cache and model.frozen else None
         self.encoded = 0  # images that went through the frozen stages
 
     def prepare(self, now: Sequence[Example], later: Sequence[Example] = ()) -> None:
         """Fill the cache for the first examples, and prove that the images of both can be decoded."""
         origins = {image: e.conversation.origin for e in reversed([*now, *later]) for image in e.images}
-        unproven = list(reversed(origins))
-        faults: dict[ImageRef, str] = {}
+        unproven = list(self.ranks.share(list(reversed(origins))))
         if self.shelf is not None:
             about = {
                 "model": self.model.family.checkpoint.name,
                 "dtype": dtype_name(self.model.compute_dtype),
-                "cut": self.model.frozen_stages[-1].name,
+                "cut": self.model.frozen.stages[-1].name,
             }
             self.shelf.open(about, [image.digest for image in origins])
-            faults = self.fill(now)
-            unproven = [image for image in unproven if image.digest not in self.shelf and image not in faults]
+            self.fill(now)
+            unproven = [image for image in unproven if image.digest not in self.shelf]
+        faults = []
         with progress("Checking images", len(unproven), "image") as bar:
             for image, fault in zip(unproven, prefetch(_decoding_fault, unproven), strict=True):
-                if fault:
-                    faults[image] = fault
+                faults += [f"{origins[image]}: {fault}"] if fault else []
                 bar.update()
-        if faults:
-            raise DataError([f"{origins[image]}: {fault}" for image, fault in faults.items()])
+        if faults := [fault for found in self.ranks.gather(faults) for fault in found]:
+            raise DataError(faults)
 
-    def fill(self, examples: Sequence[Example]) -> dict[ImageRef, str]:
-        """Encode and store the images that the cache lacks. A damaged image ends that early, and is returned."""
-        shelf, faults = self.shelf, {}
-        if shelf is None:
-            return {}
+    def fill(self, examples: Sequence[Example]) -> None:
+        """Encode and store the images that the cache lacks, each on one rank. A damaged image ends that early."""
+        if self.shelf is None:
+            return
         images = list(dict.fromkeys(image for example in examples for image in example.images))
+        place = self.ranks.placement
+        damaged = self.ranks.max(not self._fill(self.shelf, self.ranks.share(images)))
+        if place.local_size < place.world_size and not damaged:  # each node may have a cache of its own
+            self._fill(self.shelf, images[place.local_rank :: place.local_size])
+            self.ranks.max(0)
+        if not self.shelf.full:
+            self.model.frozen.park()
 
-        def pixels(missing: list[ImageRef]) -> Iterator[tuple[ImageRef, Tensors]]:
-            loaded = prefetch(self._pixels, missing)
-            for image in missing:
-                if shelf.full:
-                    return
-                try:
-                    yield image, next(loaded)
-                except ImageError as error:
-                    faults[image] = str(error)
-                    return
-
+    def _fill(self, shelf: Shelf, images: Sequence[ImageRef]) -> bool:
         with shelf.claim([image.digest for image in images]):
             missing = [image for image in images if image.digest not in shelf]
+            pixels = takewhile(lambda _: not shelf.full, zip(missing, prefetch(self._pixels, missing), strict=True))
             with progress("Encoding images", len(missing), "image") as bar:
-                for _ in self._encode(pixels(missing)):
-                    bar.update()
-        return faults
+                try:
+                    for _ in self._encode(pixels):
+                        bar.update()
+                except ImageError:
+                    return False
+        return True
 
     def fetch(self, examples: Iterable[Example]) -> dict[ImageRef, Fetched]:
         images = dict.fromkeys(image for example in examples for image in example.images)
@@ -115,7 +116,7 @@ class FeatureSource:
     def attach(self, batch: Batch, fetched: dict[ImageRef, Fetched]) -> Batch:
         """The batch on the model's device, with its features. What is encoded here is kept in `fetched`."""
         images = dict.fromkeys(batch.images)
-        if self.model.frozen_stages:
+        if self.model.frozen:
             for image in images:
                 if fetched[image].is_pixels:  # an earlier step may have stored it since
                     fetched[image] = self._stored(image) or fetched[image]
@@ -133,7 +134,7 @@ class FeatureSource:
 
     def _encode(self, images: Iterable[tuple[ImageRef, Tensors]]) -> Iterator[tuple[ImageRef, Tensors]]:
         for group in _groups(images, VALUES_PER_CALL[self.model.device.type]):
-            for image, features in zip(group, self.model.encode_frozen(list(group.values())), strict=True):
+            for image, features in zip(group, self.model.frozen.encode(list(group.values())), strict=True):
                 self.encoded += 1
                 if self.shelf is not None:
                     stored = {name: tensor.cpu().contiguous() for name, tensor in features.items()}

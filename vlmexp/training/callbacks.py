@@ -1,21 +1,23 @@
 """What happens between optimizer steps: recording, validation, checkpoints and profiling."""
 
+import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 
-from vlmexp.console import progress, say
+from vlmexp.config.schema import Config
+from vlmexp.console import progress
+from vlmexp.distributed.ranks import Ranks
 from vlmexp.files import atomic, write_text
 from vlmexp.runs import Run, StepLog
-from vlmexp.training.checkpoints import Checkpoints
+from vlmexp.signals import handling_stop_signals
 from vlmexp.training.data import LoadedStep
-from vlmexp.training.module import FineTuning
 
 
 class Stopwatch:
@@ -50,16 +52,17 @@ class Totals:
 class Recorder(Callback):
     """Writes each step to metrics.csv, the logger and the progress bar."""
 
-    def __init__(self, run: Run, logger: Logger | None, totals: Totals, clock: Stopwatch) -> None:
+    def __init__(self, run: Run | None, logger: Logger | None, totals: Totals, clock: Stopwatch) -> None:
+        """Only the first rank is given the run."""
         self.logger, self.totals, self.clock = logger, totals, clock
-        self.steps = StepLog(run.metrics_file, totals.step)
-        self.evaluations = StepLog(run.evaluations_file, totals.step or -1)
+        self.steps = StepLog(run and run.metrics_file, totals.step)
+        self.evaluations = StepLog(run and run.evaluations_file, totals.step or -1)
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self.bar = progress("Training", module.total_steps, "step", initial=self.totals.step)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, step: LoadedStep, index: int) -> None:
-        computed = sum(len(batch.ids) for batch in step.micro_batches)
+        computed = step.token_count
         self.totals.step = step.number
         self.totals.examples += len(step.examples)
         self.totals.tokens += sum(map(len, step.examples))
@@ -86,31 +89,48 @@ class Recorder(Callback):
             self.logger.log_metrics(dict(values), step=self.totals.step)
 
 
-class Validator(Callback):
-    """Validates at an interval. The last step is left to the final evaluation."""
+class Milestones(Callback):
+    """Checkpoints, validation, and stopping on a signal. A checkpoint comes before validation, which can be long."""
 
-    def __init__(self, every_steps: int, validate: Callable[[], Mapping[str, float]]) -> None:
-        self.every_steps, self.validate = every_steps, validate
+    def __init__(
+        self, config: Config, ranks: Ranks, save: Callable[[], None], validate: Callable[[], None] | None
+    ) -> None:
+        self.config, self.ranks, self.save, self.validate = config, ranks, save, validate
+        self.signal, self.saved_at = 0, time.monotonic()
+        self.handlers = ExitStack()
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.handlers.enter_context(handling_stop_signals(self._note))  # in place of Lightning's, which saves nothing
+
+    def _note(self, number: int) -> None:
+        if self.signal and number == signal.SIGINT:  # a second Ctrl-C does not wait
+            raise KeyboardInterrupt
+        self.signal = number
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, step: LoadedStep, index: int) -> None:
-        if step.number % self.every_steps == 0 and step.number < module.total_steps and (metrics := self.validate()):
-            say(f"Step {step.number}: " + ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
+        settings, is_last = self.config.checkpoint, step.number == module.total_steps
+        is_overdue = bool(settings.every_minutes and time.monotonic() - self.saved_at > 60 * settings.every_minutes)
+        # One number that the ranks agree on: a signal's, or 1 if only the clock asks for a save.
+        asked = self.ranks.max(self.signal or is_overdue)
+        validates = self.validate is not None and is_due(step.number, self.config.eval.every_steps) and not is_last
+        if asked or is_last or validates or is_due(step.number, settings.every_steps):
+            self.save()
+            self.saved_at = time.monotonic()
+        if asked > 1:
+            self.signal, trainer.should_stop = asked, True
+        elif validates and self.validate:
+            self.validate()
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.signal = self.ranks.max(self.signal)
+        self.handlers.close()
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        self.handlers.close()
 
 
-class Saver(Callback):
-    def __init__(self, every_steps: int, checkpoints: Checkpoints, totals: Totals, clock: Stopwatch) -> None:
-        self.every_steps, self.checkpoints, self.totals, self.clock = every_steps, checkpoints, totals, clock
-
-    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, step: LoadedStep, index: int) -> None:
-        assert isinstance(module, FineTuning)
-        if step.number % self.every_steps == 0 or step.number == module.total_steps:
-            state = {
-                "step": step.number,
-                "totals": asdict(self.totals),
-                "train_seconds": self.clock.seconds,
-                "precision": trainer.precision_plugin.state_dict(),
-            }
-            self.checkpoints.save(module, state)
+def is_due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
 
 
 class Profiler(Callback):

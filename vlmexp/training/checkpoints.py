@@ -1,66 +1,142 @@
-"""Training state on disk: the weights that train and their optimizer state, by name and with no pickle.
+"""Training state on disk: the weights that train and their optimizer state, whole and by name, with no pickle.
 
-The data order, learning rate and random state all follow from the step number, so they need no saving.
+It is the same under every strategy and world size, so any of them can resume any other. The data order, learning rate
+and random state all follow from the step number, and need no saving.
 """
 
-from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
+from torch import Tensor
 
-from vlmexp.errors import VlmexpError, first_line
-from vlmexp.files import atomic, remove, write_json
+from vlmexp.batch import Batch
+from vlmexp.distributed.strategies import Strategy
+from vlmexp.errors import VlmexpError
+from vlmexp.files import atomic, discard, write_json
 from vlmexp.runs import FORMAT_VERSION, read_versioned
-from vlmexp.training.module import FineTuning
+from vlmexp.training.optim import set_rates
+from vlmexp.weights.stored import read_shard
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+FILE_BYTES = 10**9  # what the first rank holds before it writes
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-" + "[0-9]" * 8))
+
+
+def read_tensors(checkpoint: Path) -> dict[str, Tensor]:
+    """Mapped, by `<weight>/<kind>`."""
+    return {key: t for path in sorted(checkpoint.glob("tensors-*.safetensors")) for key, t in read_shard(path).items()}
+
+
+def read_weights(checkpoint: Path) -> dict[str, Tensor]:
+    return {key.removesuffix("/weight"): t for key, t in read_tensors(checkpoint).items() if key.endswith("/weight")}
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    """Every rank calls these, and the first one writes."""
+
+    def __init__(self, folder: Path, strategy: Strategy, layout: str) -> None:
+        """`layout` names the strategy and world size."""
+        self.folder, self.strategy, self.ranks = folder, strategy, strategy.ranks
+        # bitsandbytes' state is in blocks of whatever tensors it was given, so under ZeRO it has no whole form.
+        self.is_portable = strategy.config.optim.name == "adamw"
+        self.layout = layout if strategy.splits_optimizer else "whole"
 
     def latest(self) -> Path | None:
-        return max(self.folder.glob("step-*"), default=None)
+        return self.ranks.first(lambda: max(list_checkpoints(self.folder), default=None))
 
-    def state(self) -> dict[str, Any]:
-        """The latest checkpoint's step and running totals; empty if there is none."""
-        latest = self.latest()
-        return read_versioned(latest / "state.json") if latest else {}
+    def save(self, state: dict[str, Any]) -> None:
+        strategy, target = self.strategy, self.folder / f"step-{state['step']:08d}"
+        if self.ranks.is_first:
+            self.folder.mkdir(exist_ok=True)
+        with atomic(target) if self.ranks.is_first else nullcontext(target) as folder:
+            if self.ranks.is_first:
+                folder.mkdir()
+            held, size, files = {}, 0, 0
+            for key, tensor in self._tensors():
+                if self.ranks.is_first:
+                    held[key], size = tensor.to("cpu", copy=True).contiguous(), size + tensor.nbytes
+                if size > FILE_BYTES:
+                    save_file(held, folder / f"tensors-{files:05d}.safetensors")
+                    held, size, files = {}, 0, files + 1
+            if self.ranks.is_first:
+                save_file(held, folder / f"tensors-{files:05d}.safetensors")
+                updates = max((int(own["step"]) for own in strategy.optimizer.state.values()), default=0)
+                extra = {"updates": updates, "layout": self.layout, "scaler": strategy.scaler.state_dict()}
+                write_json(folder / "state.json", {"format_version": FORMAT_VERSION, **state, **extra})
 
-    def save(self, module: FineTuning, state: dict[str, Any]) -> None:
-        self.folder.mkdir(exist_ok=True)
-        earlier = list(self.folder.glob("step-*"))
-        moments = {
-            f"{name}/{kind}": tensor
-            for name, weight in module.weights.items()
-            for kind, tensor in module.optimizer.state.get(weight, {}).items()
+    def prune(self, keep_last: int, best_step: int | None) -> None:
+        if self.ranks.is_first:
+            for checkpoint in list_checkpoints(self.folder)[:-keep_last]:
+                if step_of(checkpoint) != best_step:
+                    discard(checkpoint)
+
+    def restore(self, checkpoint: Path, filler: Batch) -> None:
+        strategy, state = self.strategy, read_versioned(checkpoint / "state.json")
+        if not self.is_portable and state["layout"] != self.layout:
+            raise VlmexpError(
+                f"{strategy.config.optim.name} keeps its state in a form that depends on the strategy, and this run's "
+                f"is '{state['layout']}'. Resume it as it was started, or start from its weights with init_from."
+            )
+        self._make_optimizer_state(filler)
+        self.load_weights(checkpoint)
+        tensors = read_tensors(checkpoint)
+        if self.is_portable and state["updates"]:
+            for name, weight in strategy.weights.items():
+                for kind in MOMENTS:
+                    strategy.write(weight, kind, tensors[f"{name}/{kind}"])
+        elif state["updates"]:
+            for key, tensor in self._own_optimizer_state().items():
+                tensor.copy_(tensors[f"rank{self.ranks.rank if strategy.splits_optimizer else 0}/{key}"])
+        for own in strategy.optimizer.state.values():
+            own["step"] = own["step"] * 0 + state["updates"]
+        if state["scaler"]:
+            strategy.scaler.load_state_dict(state["scaler"])
+
+    def load_weights(self, checkpoint: Path) -> None:
+        stored, weights = read_weights(checkpoint), self.strategy.weights
+        shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in weights.items()}
+        if different := sorted(shapes.items() ^ {name: tensor.shape for name, tensor in stored.items()}.items()):
+            raise VlmexpError(
+                f"The checkpoint {checkpoint} does not fit what trains, for example at {different[0][0]}."
+            )
+        for name, weight in weights.items():
+            self.strategy.write(weight, "weight", stored[name])
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        strategy = self.strategy
+        # Under float16 every step so far may have been skipped, which leaves no state.
+        kinds = ("weight", *(MOMENTS if self.is_portable and strategy.optimizer.state else ()))
+        for name, weight in strategy.weights.items():
+            for kind in kinds:
+                yield f"{name}/{kind}", strategy.read(weight, kind)
+        if not self.is_portable:
+            own = {key: tensor.cpu() for key, tensor in self._own_optimizer_state().items()}
+            for rank, tensors in enumerate(self.ranks.gather(own) if strategy.splits_optimizer else [own]):
+                yield from ((f"rank{rank}/{key}", tensor) for key, tensor in tensors.items())
+
+    def _own_optimizer_state(self) -> dict[str, Tensor]:
+        return {
+            f"{index}/{kind}": tensor
+            for index, own in enumerate(self.strategy.optimizer.state.values())
+            for kind, tensor in own.items()
+            if torch.is_tensor(tensor)
         }
-        with atomic(self.folder / f"step-{state['step']:08d}") as folder:
-            folder.mkdir()
-            save_file({n: w.detach().contiguous() for n, w in module.weights.items()}, folder / "weights.safetensors")
-            save_file({n: t.contiguous() for n, t in moments.items()}, folder / "optimizer.safetensors")
-            write_json(folder / "state.json", {"format_version": FORMAT_VERSION, **state})
-        for path in earlier:
-            remove(path)
 
-    @torch.no_grad()
-    def restore(self, module: FineTuning) -> None:
-        if (latest := self.latest()) is None:
-            return
-        try:
-            weights, moments = load_file(latest / "weights.safetensors"), load_file(latest / "optimizer.safetensors")
-        except (OSError, SafetensorError) as error:
-            raise VlmexpError(f"The checkpoint {latest} is damaged: {first_line(error)}") from error
-        if different := sorted(weights.keys() ^ module.weights.keys()):
-            raise VlmexpError(f"The checkpoint {latest} does not fit the model, for example at {different[0]}.")
-        for name, weight in module.weights.items():
-            weight.copy_(weights[name])
-        order = (weight for group in module.optimizer.param_groups for weight in group["params"])
-        index = {weight: number for number, weight in enumerate(order)}
-        state: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
-        for key, tensor in moments.items():
-            name, _, kind = key.rpartition("/")
-            state[index[module.weights[name]]][kind] = tensor.clone()
-        module.optimizer.load_state_dict({**module.optimizer.state_dict(), "state": dict(state)})
+    def _make_optimizer_state(self, filler: Batch) -> None:
+        """Every optimizer makes its state at its first step, so take one that changes nothing."""
+        strategy = self.strategy
+        set_rates(strategy.optimizer, 0.0)
+        with strategy.micro_batch(is_last=True):
+            strategy.backward(strategy.forward(filler.to(strategy.root_device)).sum() * 0)
+        strategy.update()

@@ -1,176 +1,203 @@
-"""One training run from its data to its result: first everything that can fail, then the run folder and the steps."""
+"""One rank's part in a training run, from the finished set-up to the result."""
 
+import gc
 import logging
 import uuid
 import warnings
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning import Callback, Trainer
-from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from vlmexp import libraries
-from vlmexp.chat import ChatEncoder
-from vlmexp.checkpoint import Checkpoint
-from vlmexp.checks import check_generic_model
 from vlmexp.config.schema import Config
 from vlmexp.console import say
-from vlmexp.conversation import Conversation
-from vlmexp.data.schedule import Schedule
 from vlmexp.data.splits import Data
-from vlmexp.errors import VlmexpError
-from vlmexp.evaluation.evaluator import Evaluator, Report
-from vlmexp.families import open_family
-from vlmexp.features.source import FeatureSource
-from vlmexp.features.store import Cache
+from vlmexp.distributed.placement import Placement
+from vlmexp.distributed.ranks import Ranks
+from vlmexp.distributed.support import strategy_name
+from vlmexp.errors import Interrupted, VlmexpError
+from vlmexp.evaluation.evaluator import Report
 from vlmexp.files import json_lines, write_text
-from vlmexp.hardware import dtype_name, peak_memory, pick_device, pick_dtype
-from vlmexp.inference import VLM
-from vlmexp.runs import Run
-from vlmexp.training.callbacks import Profiler, Recorder, Saver, Stopwatch, Totals, Validator
-from vlmexp.training.checkpoints import Checkpoints
+from vlmexp.hardware import dtype_name, peak_memory, pick_device
+from vlmexp.runs import Run, read_versioned
+from vlmexp.training.callbacks import Milestones, Profiler, Recorder, Stopwatch, Totals, is_due
+from vlmexp.training.checkpoints import Checkpoints, list_checkpoints, read_weights
 from vlmexp.training.data import StepData
 from vlmexp.training.loggers import check_logger, open_logger
 from vlmexp.training.module import FineTuning
-from vlmexp.training.summary import shortcuts, summarise
-from vlmexp.tuning import checkpoint_activations, module_paths, trainable_weights, tune
+from vlmexp.training.setup import set_up
+from vlmexp.training.summary import shortcuts
 from vlmexp.weights.saving import save_weights
 
 
+def run_job(config: Config, data: Data, run: Run, placement: Placement | None, data_seconds: float) -> dict[str, Any]:
+    ranks = Ranks(placement)
+    name = strategy_name(config, ranks.size)
+    device = pick_device(config.trainer.accelerator, ranks.placement.local_rank)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if name != "single_device":
+        ranks.connect(device)
+    try:
+        result = TrainingJob(config, data, run, ranks, device, name, data_seconds).execute()
+    except BaseException:
+        if name != "single_device" and ranks.size == 1:  # with peers, this could wait for them for ever
+            dist.destroy_process_group()
+        raise
+    if name != "single_device":
+        dist.destroy_process_group()
+        ranks.group = None
+        gc.collect()  # gloo's threads abort the process if they outlive the interpreter
+    return result
+
+
 class TrainingJob:
-    def __init__(self, config: Config, data: Data, run: Run, data_seconds: float = 0.0) -> None:
-        """Load, tokenize and check. Nothing is written to the run folder."""
-        self.config, self.run, self.clock = config, run, Stopwatch()
-        self.clock.add(data_seconds)
+    def __init__(
+        self, config: Config, data: Data, run: Run, ranks: Ranks, device: torch.device, name: str, data_seconds: float
+    ) -> None:
+        self.config, self.run, self.ranks, self.strategy_name = config, run, ranks, name
         self.fingerprint = data.fingerprint
-        check_logger(config.logger)
-        self.device = pick_device(config.trainer.accelerator)
-        dtype = pick_dtype(config.model.dtype, self.device)
-        with self.clock.paused():
-            libraries.settle()
-            revision = run.inputs().get("model_revision", config.model.revision)
-            family = open_family(Checkpoint.open(str(config.model.path), revision), config.model)
-        module_paths(family, [*config.tuning.lora, *config.tuning.full])
-
-        if config.trainer.overfit:
-            rows = [data.train[row] for row in next(_schedule(data.train, config).steps()).rows]
-            data = Data(rows, {"val": rows})
-        if "language" not in config.tuning.lora + config.tuning.full and not any(row.images for row in data.train):
-            raise VlmexpError("Only the vision side is set to train, and no training row has an image.")
-        self.schedule = _schedule(data.train, config)
-        chat = ChatEncoder(family, config.data.max_length)
-        self.examples = chat.encode(data.train)
-        self.evaluator = Evaluator(data.held_out, chat, config.eval)
-
-        with self.clock.paused():
-            self.model = tune(family, config.tuning, dtype, config.seed).to(self.device)
-        check_generic_model(self.model, chat)
-        if config.trainer.activation_checkpointing:
-            checkpoint_activations(self.model)
-        cache = Cache(config.cache.dir, config.cache.max_gb) if config.reuse.features else None
-        self.features = FeatureSource(self.model, cache)
-        self.vlm = VLM(self.model, config, self.features, chat)
-        first = self.examples[next(self.schedule.steps()).rows[0]]
-        say(summarise(config, self.features, data, self.schedule, chat, first))
-        self.features.prepare([self.examples[row] for row in self.schedule.rows_used()], self.evaluator.examples)
+        if len(set(ranks.gather((config.model_dump_json(), self.fingerprint)))) > 1:
+            raise VlmexpError("The ranks differ in their settings or their data. Start them all with one command.")
+        ranks.first(lambda: check_logger(config.logger))
+        self.clock = Stopwatch()
+        self.clock.add(data_seconds)
+        self.setup = set_up(config, data, run, ranks, device, name, self.clock)
+        self.checkpoints = Checkpoints(run.checkpoints, self.setup.strategy, f"{name} on {ranks.size} processes")
+        if self.setup.warm_start:
+            self.checkpoints.load_weights(self.setup.warm_start)
 
     def execute(self) -> dict[str, Any]:
-        config, run = self.config, self.run
-        with run.locked():
-            run.check_is_for(config, self.fingerprint)  # again, now that no other job can be writing
-            if result := run.result():
+        config, run, ranks = self.config, self.run, self.ranks
+        with ExitStack() as stack:
+            inputs = ranks.first(lambda: self._claim(stack))
+            if result := ranks.first(run.result):
                 return result
-            inputs: dict[str, Any] = {
-                "id": run.inputs().get("id") or uuid.uuid4().hex[:12],
-                "data_fingerprint": self.fingerprint,
-                "model_revision": self.model.family.checkpoint.revision,
-            }
-            run.begin(config, inputs)
-            checkpoints = Checkpoints(run.checkpoints)
-            state = checkpoints.state()
-            totals = Totals(**state.get("totals", {}))
-            resumed_from = totals.step
-            self.clock.add(state.get("train_seconds", 0.0))
-            with open_logger(config, run, inputs["id"]) as logger:
-                self.recorder = Recorder(run, logger, totals, self.clock)
-                if resumed_from:
-                    say(f"Resuming after step {resumed_from}.")
-                elif config.eval.before:
-                    totals.metrics_before = self._evaluate("val").metrics
-                self._fit(checkpoints, state, totals)
-                save_weights(self.model, trainable_weights(self.model), run)
-                train_seconds = self.clock.seconds
-                report = self._evaluate("val", "test")
-            write_text(run.predictions_file, json_lines(report.records))
-            reuse = shortcuts(config, self.features)
-            return run.finish(
-                {
-                    "metrics": report.metrics,
-                    "groups": report.groups,
-                    **{"steps" if name == "step" else name: value for name, value in asdict(totals).items()},
-                    "train_seconds": train_seconds,
-                    "resumed_from_step": resumed_from,
-                    "strategy": "single_device",
-                    "world_size": 1,
-                    "device": self.device.type,
-                    "dtype": dtype_name(self.model.compute_dtype),
-                    "reuse": {name: on for name, (on, _) in reuse.items()},
-                    "reuse_notes": {name: detail for name, (_, detail) in reuse.items()},
-                    "images_encoded": self.features.encoded,
-                    "peak_memory": peak_memory(self.device),
-                    **inputs,
-                }
-            )
+            resumed_from = self._resume()
+            logger = stack.enter_context(open_logger(config, run, inputs["id"]) if ranks.is_first else nullcontext())
+            self.recorder = Recorder(run if ranks.is_first else None, logger, self.totals, self.clock)
+            if config.eval.before and not resumed_from:
+                self.totals.metrics_before = self._evaluate("val").metrics
+            if resumed_from < len(self.setup.schedule):
+                self._fit()
+            ranks.first(self._save_weights)
+            train_seconds = self.clock.seconds
+            report = self._evaluate("val", "test")
+            result = self._result(report) | {"train_seconds": train_seconds, "resumed_from_step": resumed_from}
+            return ranks.first(lambda: self._finish(report, result | inputs))
 
-    def _fit(self, checkpoints: Checkpoints, state: dict[str, Any], totals: Totals) -> None:
-        config = self.config
-        module = FineTuning(self.model.train(), self.features, config, len(self.schedule))
-        checkpoints.restore(module)
-        if totals.step == len(self.schedule):
-            return
-        callbacks: list[Callback] = [self.recorder]
-        if config.eval.every_steps:
-            callbacks.append(Validator(config.eval.every_steps, lambda: self._evaluate("val").metrics))
-        if config.checkpoint.every_steps:
-            callbacks.append(Saver(config.checkpoint.every_steps, checkpoints, totals, self.clock))
-        if config.trainer.profile:
+    def _claim(self, stack: ExitStack) -> dict[str, Any]:
+        run = self.run
+        stack.enter_context(run.locked())
+        run.check_is_for(self.config, self.fingerprint)  # again, now that no other job can be writing
+        inputs = {
+            "id": run.inputs().get("id") or uuid.uuid4().hex[:12],
+            "data_fingerprint": self.fingerprint,
+            "model_revision": self.setup.tuned.model.family.checkpoint.revision,
+        }
+        if not run.result():
+            run.begin(self.config, inputs)
+        return inputs
+
+    def _resume(self) -> int:
+        self.totals = Totals()
+        if latest := self.checkpoints.latest():
+            if self.ranks.max(not latest.exists()):
+                raise VlmexpError(f"Not every node can read {latest}. Put output_dir on a shared file system.")
+            state = read_versioned(latest / "state.json")
+            self.totals = Totals(**state["totals"])
+            self.clock.add(state["train_seconds"])
+            say(f"Resuming after step {self.totals.step}.")
+            self.checkpoints.restore(latest, self.setup.filler)
+        return self.totals.step
+
+    def _fit(self) -> None:
+        config, setup, step = self.config, self.setup, self.totals.step
+        validate = self._validate if "val" in setup.evaluator.jobs else None
+        was_cut_short = self.ranks.first(lambda: all(int(r["step"]) != step for r in self.recorder.evaluations.rows))
+        if validate and step and is_due(step, config.eval.every_steps) and was_cut_short:
+            validate()
+        milestones = Milestones(config, self.ranks, self._save_checkpoint, validate)
+        callbacks: list[Callback] = [self.recorder, milestones]
+        if config.trainer.profile and self.ranks.is_first:
             callbacks.append(Profiler(self.run))
-        # The model applies autocast itself, so Lightning is needed only to scale a float16 loss.
-        precision = Precision()
-        if module.scales_loss:
-            precision = MixedPrecision("16-mixed", self.device.type, torch.GradScaler(self.device.type))
-        if state.get("precision"):
-            precision.load_state_dict(state["precision"])
         for name in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.WARNING)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # the frozen stages
             warnings.filterwarnings("ignore", r".*LeafSpec.* is deprecated")  # Lightning's use of PyTorch
+            warnings.filterwarnings("ignore", "The `srun` command is available")  # ranks are vlmexp's concern
             trainer = Trainer(
-                accelerator=self.device.type,
+                accelerator=setup.strategy.root_device.type,
                 devices=1,
+                strategy=setup.strategy,
                 max_epochs=1,
                 callbacks=callbacks,
-                plugins=[precision, LightningEnvironment()],
+                plugins=[LightningEnvironment()],
                 logger=False,
                 enable_checkpointing=False,
                 enable_model_summary=False,
                 enable_progress_bar=False,
                 default_root_dir=self.run.folder,
             )
-            trainer.fit(module, datamodule=StepData(self.examples, self.schedule, self.features, config, totals.step))
-        self.model.to(self.device)  # Lightning moves it to the CPU when it is done
+            module = FineTuning(setup.strategy, setup.features, config, len(setup.schedule))
+            trainer.fit(module, StepData(setup.examples, setup.schedule, setup.features, setup.filler, config, step))
+        if milestones.signal:
+            self.ranks.max(0)  # the first rank has finished writing
+            message = f"Stopped and saved after step {self.totals.step}. The same command resumes."
+            raise Interrupted(milestones.signal, message)
+
+    def _validate(self) -> None:
+        metrics = self._evaluate("val").metrics
+        say(f"Step {self.totals.step}: " + ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
 
     def _evaluate(self, *splits: str) -> Report:
         with self.clock.paused():
-            report = self.evaluator.evaluate(self.vlm, splits)
+            report = self.setup.evaluator.evaluate(self.setup.vlm, splits)
+            self.setup.strategy.after_inference()
         self.recorder.record_evaluation(report.metrics)
         return report
 
+    def _save_checkpoint(self) -> None:
+        state = {"step": self.totals.step, "totals": asdict(self.totals), "train_seconds": self.clock.seconds}
+        self.checkpoints.save(state)
+        self._prune()
 
-def _schedule(conversations: list[Conversation], config: Config) -> Schedule:
-    group_size = config.data.questions_per_image if config.data.schedule == "grouped" else 1
-    limits = config.trainer.max_epochs, config.trainer.max_steps
-    return Schedule(conversations, config.batch_size, config.seed, group_size, *limits)
+    def _prune(self) -> None:
+        metric = self.config.checkpoint.keep_best
+        scored = [row for row in self.recorder.evaluations.rows if row.get(str(metric)) not in (None, "")]
+        scores = {int(row["step"]): float(row[str(metric)]) for row in scored if int(row["step"])}
+        best = (min if metric == "val/loss" else max)(scores, key=scores.__getitem__, default=None)
+        self.checkpoints.prune(self.config.checkpoint.keep_last, best)
+
+    def _save_weights(self) -> None:
+        weights = read_weights(list_checkpoints(self.run.checkpoints)[-1])
+        save_weights(self.setup.tuned, weights, self.config.quantization, self.run)
+
+    def _result(self, report: Report) -> dict[str, Any]:
+        setup, model = self.setup, self.setup.tuned.model
+        reuse = shortcuts(self.config, setup.features)
+        peaks = self.ranks.gather(peak_memory(model.device))
+        return {
+            "metrics": report.metrics,
+            "groups": report.groups,
+            **{"steps" if name == "step" else name: value for name, value in asdict(self.totals).items()},
+            "strategy": self.strategy_name,
+            "offload": self.config.strategy.offload,
+            "world_size": self.ranks.size,
+            "parameter_share": setup.held_share,
+            "device": model.device.type,
+            "dtype": dtype_name(model.compute_dtype),
+            "reuse": {name: on for name, (on, _) in reuse.items()},
+            "reuse_notes": {name: detail for name, (_, detail) in reuse.items()},
+            "images_encoded": sum(self.ranks.gather(setup.features.encoded)),
+            "peak_memory": {kind: max(peak[kind] for peak in peaks) for kind in peaks[0]},
+        }
+
+    def _finish(self, report: Report, result: dict[str, Any]) -> dict[str, Any]:
+        self._prune()
+        write_text(self.run.predictions_file, json_lines(report.records))
+        return self.run.finish(result)

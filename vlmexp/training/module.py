@@ -8,53 +8,43 @@ import torch
 from lightning import LightningModule
 
 from vlmexp.config.schema import Config
+from vlmexp.distributed.strategies import Strategy
 from vlmexp.errors import VlmexpError
 from vlmexp.features.source import FeatureSource
-from vlmexp.model import VisionLanguageModel
 from vlmexp.training.data import LoadedStep
-from vlmexp.training.optim import learning_rate, make_optimizer
-from vlmexp.tuning import trainable_weights
+from vlmexp.training.optim import rate_factor, set_rates
 
 
 class FineTuning(LightningModule):
-    def __init__(self, model: VisionLanguageModel, features: FeatureSource, config: Config, total_steps: int) -> None:
+    def __init__(self, strategy: Strategy, features: FeatureSource, config: Config, total_steps: int) -> None:
         super().__init__()
         self.automatic_optimization = False  # the number of micro-batches differs from step to step
-        self.model, self.features, self.config, self.total_steps = model, features, config, total_steps
-        self.weights = trainable_weights(model)
-        # Under float16, loss scaling makes gradients overflow now and then; the scaler skips such a step.
-        self.scales_loss = model.compute_dtype == torch.float16
-        self.optimizer = make_optimizer(self.weights.values(), config.optim, fused=not self.scales_loss)
+        self.strategy, self.features, self.config, self.total_steps = strategy, features, config, total_steps
+        self.model = strategy.root
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.optimizer
+        return self.strategy.optimizer
 
     def training_step(self, step: LoadedStep) -> dict[str, Any]:
-        self.current_step = step
+        strategy, ranks = self.strategy, self.strategy.ranks
         # Seeding each step makes dropout the same after a resume, with no random state to store.
-        torch.manual_seed(np.random.SeedSequence([self.config.seed, step.number]).generate_state(1)[0])
-        rate = learning_rate(self.config.optim, step.number, self.total_steps)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
+        torch.manual_seed(np.random.SeedSequence([self.config.seed, step.number, ranks.rank]).generate_state(1)[0])
+        factor = rate_factor(self.config.optim, step.number, self.total_steps)
+        set_rates(strategy.optimizer, factor)
 
-        self.loss = torch.zeros((), device=self.device)
-        for batch in step.micro_batches:
-            share = self.model(self.features.attach(batch, step.images)).sum() / step.target_count
-            if share.requires_grad:  # not so for rows without images when only the vision side trains
+        own_loss = torch.zeros((), device=strategy.root_device)
+        for index, (batch, weight) in enumerate(step.micro_batches, 1):
+            with strategy.micro_batch(is_last=index == len(step.micro_batches)):
+                share = strategy.forward(self.features.attach(batch, step.images)).sum() * weight
                 self.manual_backward(share)
-            self.loss += share.detach()
+            own_loss += share.detach()
+        norm = strategy.update()
 
-        self.optimizers().step()  # type: ignore[union-attr]
-        self.optimizer.zero_grad()
-        return {"train/loss": self.loss.item(), "train/grad_norm": self.grad_norm, "train/lr": rate}
-
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Lightning has undone any loss scaling by now."""
-        limit = self.config.optim.max_grad_norm or math.inf
-        self.grad_norm = torch.nn.utils.clip_grad_norm_(self.weights.values(), limit, foreach=True).item()
-        if not self.loss.isfinite() or not (self.scales_loss or math.isfinite(self.grad_norm)):
-            rows = ", ".join(example.conversation.origin for example in self.current_step.examples)
+        (loss,) = ranks.sum(own_loss.item())
+        if not math.isfinite(loss) or not (math.isfinite(norm) or strategy.scaler.is_enabled()):
+            rows = ", ".join(example.conversation.origin for example in step.examples)
             raise VlmexpError(
-                f"The loss or its gradient is not finite at step {self.current_step.number}, so training stopped "
-                f"before changing any weight. The step's rows: {rows}"
+                f"The loss or its gradient is not finite at step {step.number}, so training stopped, and the "
+                f"checkpoints are from before it. The step's rows: {rows}"
             )
+        return {"train/loss": loss, "train/grad_norm": norm, "train/lr": factor * self.config.optim.lr}

@@ -1,27 +1,45 @@
-"""AdamW and its learning rate."""
+"""The optimizer and its learning rate."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Mapping
 
 import torch
 
 from vlmexp.config.schema import OptimConfig
+from vlmexp.families.base import Family
+from vlmexp.tuning.selection import part_of
+
+BITSANDBYTES = {"adamw_8bit": "AdamW8bit", "paged_adamw_8bit": "PagedAdamW8bit", "paged_adamw_32bit": "PagedAdamW32bit"}
 
 
-def make_optimizer(weights: Iterable[torch.nn.Parameter], config: OptimConfig, fused: bool) -> torch.optim.AdamW:
-    weights = list(weights)
-    groups = [
-        {"params": [weight for weight in weights if weight.ndim >= 2], "weight_decay": config.weight_decay},
-        {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW([g for g in groups if g["params"]], config.lr, config.betas, config.eps, fused=fused)
+def make_optimizer(
+    weights: Mapping[str, torch.nn.Parameter], family: Family, config: OptimConfig
+) -> torch.optim.Optimizer:
+    """Each group has a `peak` rate, which `rate_factor` scales at each step."""
+    members = defaultdict(list)
+    for name, weight in weights.items():
+        peak = config.part_lr.get(part_of(family, name), config.lr) * (config.lora_plus if ".lora_B." in name else 1)
+        is_matrix = len(getattr(weight, "ds_shape", weight.shape)) >= 2  # ZeRO-3 has emptied the tensor itself
+        members[peak, config.weight_decay if is_matrix else 0.0].append(weight)
+    groups = [{"params": group, "peak": peak, "weight_decay": decay} for (peak, decay), group in members.items()]
+    if config.name == "adamw":
+        return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
+
+    import bitsandbytes
+
+    return getattr(bitsandbytes.optim, BITSANDBYTES[config.name])(groups, config.lr, config.betas, config.eps)
 
 
-def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
-    """The rate at a step counted from 1. It is never zero, so that no step is wasted."""
+def set_rates(optimizer: torch.optim.Optimizer, factor: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = group["peak"] * factor
+
+
+def rate_factor(config: OptimConfig, step: int, total_steps: int) -> float:
+    """The share of the peak rate at a step counted from 1. It is never zero, so that no step is wasted."""
     warmup = math.ceil(config.warmup * total_steps)
     if step <= warmup:
-        return config.lr * step / warmup
+        return step / warmup
     done = (step - warmup - 1) / (total_steps - warmup)
-    factors = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
-    return config.lr * factors[config.schedule]
+    return {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[config.schedule]

@@ -1,14 +1,17 @@
 """What a run is about to do, in a few lines."""
 
+from collections import Counter
+
 from vlmexp.batch import Example
 from vlmexp.chat import ChatEncoder
 from vlmexp.config.schema import Config
 from vlmexp.data.schedule import Schedule
 from vlmexp.data.splits import Data
+from vlmexp.families.base import within
 from vlmexp.features.source import FeatureSource
 from vlmexp.hardware import dtype_name
-from vlmexp.model import VisionLanguageModel
-from vlmexp.tuning import count_parameters
+from vlmexp.tuning.assembly import Tuned
+from vlmexp.tuning.selection import part_of
 
 EXAMPLE_CHARACTERS = 700
 
@@ -20,7 +23,7 @@ def shortcuts(config: Config, features: FeatureSource) -> dict[str, tuple[bool, 
         reason = f"vlmexp has no family for '{model.family.config.model_type}', so it runs on the padded path"
         return {"features": (False, reason), "prefix": (False, reason)}
     if features.shelf is not None:
-        cut = f"kept after the {model.frozen_stages[-1].name} part, in {features.shelf.cache.root}"
+        cut = f"kept after the {model.frozen.stages[-1].name} part, in {features.shelf.cache.root}"
         cached = True, cut + (f"; {features.shelf.full}" if features.shelf.full else "")
     elif config.reuse.features:
         cached = False, f"the {model.tuned_stages[0].name} part trains, so its features change at every step"
@@ -36,7 +39,14 @@ def shortcuts(config: Config, features: FeatureSource) -> dict[str, tuple[bool, 
 
 
 def summarise(
-    config: Config, features: FeatureSource, data: Data, schedule: Schedule, chat: ChatEncoder, example: Example
+    config: Config,
+    tuned: Tuned,
+    execution: str,
+    features: FeatureSource,
+    data: Data,
+    schedule: Schedule,
+    chat: ChatEncoder,
+    example: Example,
 ) -> str:
     model = features.model
     splits = {"train": data.train, **data.held_out}
@@ -48,7 +58,8 @@ def summarise(
         counts.append("too few images to hold any out")
     lines = [
         ("model", f"{model.family.checkpoint.name}, {dtype_name(model.compute_dtype)} on {model.device.type}"),
-        *_parts(model, config),
+        *_parts(tuned, config),
+        ("strategy", execution),
         ("data", "; ".join(counts)),
         ("steps", f"{len(schedule):,} of {config.batch_size} conversations, {schedule.steps_per_epoch:,} per epoch"),
         *(
@@ -64,11 +75,17 @@ def summarise(
     return "\n".join(f"{label:<16}{value}" for label, value in lines)
 
 
-def _parts(model: VisionLanguageModel, config: Config) -> list[tuple[str, str]]:
+def _parts(tuned: Tuned, config: Config) -> list[tuple[str, str]]:
+    model, selection, tuning = tuned.model, tuned.selection, config.tuning
+    trainable: Counter[str] = Counter()
+    for name, weight in model.net.named_parameters():
+        trainable[part_of(model.family, name)] += getattr(weight, "ds_numel", weight.numel()) * weight.requires_grad
+    adapter = f"{'rs' * tuning.rslora}{'DoRA' if tuning.dora else 'LoRA'} of rank {tuning.r}"
+    kinds = ((adapter, selection.adapted), ("full", selection.whole), (config.quantization.method, selection.quantized))
     lines = []
-    for part, (trainable, total) in count_parameters(model).items():
-        method = f"LoRA of rank {config.tuning.r}" if part in config.tuning.lora else "full" if trainable else "frozen"
-        lines.append((f"  {part}", f"{method}: {trainable:,} of {total:,} parameters train"))
+    for part, paths in model.family.parts.items():
+        methods = ", ".join(kind for kind, chosen in kinds if any(within(path, paths) for path in chosen)) or "frozen"
+        lines.append((f"  {part}", f"{methods}: {trainable[part]:,} parameters train, of {selection.sizes[part]:,}"))
     if model.family.added_ids:
         tokens = " ".join(model.family.tokenizer.convert_ids_to_tokens(list(model.family.added_ids)))
         lines.append(("  added", f"{tokens}, which the checkpoint lacks; its rows train"))

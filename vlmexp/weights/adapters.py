@@ -17,33 +17,67 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from vlmexp.config.schema import QuantizationConfig
 from vlmexp.errors import VlmexpError, first_line
 from vlmexp.families.base import Family, within
-from vlmexp.lora import fuse_adapters
-from vlmexp.vocabulary import ROWS
-from vlmexp.weights.layout import aliases, in_base_layout, write_side_files
+from vlmexp.tuning.layers import Factors
+from vlmexp.tuning.lora import fuse_adapters
+from vlmexp.tuning.vocabulary import ROWS
+from vlmexp.weights.layout import aliases, write_side_files
+from vlmexp.weights.stored import StoredModel, in_base_layout
 
 PREFIX = "base_model.model."
 TOKENS = "token_adapter.trainable_tokens_delta"
 
 
-def save_adapter(family: Family, net: PreTrainedModel, weights: Mapping[str, Tensor], folder: Path) -> None:
+def save_adapter(
+    base: StoredModel,
+    lora: LoraConfig,
+    weights: Mapping[str, Tensor],
+    taken_from_base: Mapping[str, Factors],
+    quantization: QuantizationConfig,
+    folder: Path,
+) -> None:
     """`weights` are those that trained, whole."""
-    tensors = get_peft_model_state_dict(net, dict(weights), save_embedding_layers=False)
+    family, net, config = base.family, base.net, copy.copy(lora)
+    tensors = {_stored_name(name): weight for name, weight in weights.items() if ".lora_" in name}
+    # What PiSSA took out of the base is subtracted by further ranks, so that the adapter fits the original base.
+    for path, (down, up) in taken_from_base.items():
+        tensors[f"{path}.lora_A.weight"] = torch.cat([tensors[f"{path}.lora_A.weight"], down])
+        tensors[f"{path}.lora_B.weight"] = torch.cat([tensors[f"{path}.lora_B.weight"], -up], 1)
+    if taken_from_base:
+        resize_rank(config, 2 * lora.r)
     names = aliases(net)
-    others = {alias: weight for name, weight in weights.items() if ".lora_" not in name for alias in names[name]}
-    rows = {name.removesuffix(f".{ROWS}"): others.pop(name) for name in list(others) if name.endswith(ROWS)}
+    rows = {}
+    others = {}
+    for name, weight in weights.items():
+        if name.endswith(ROWS):
+            rows |= {alias.removesuffix(".weight"): weight for alias in names[name.removesuffix(ROWS) + "weight"]}
+        elif ".lora_" not in name:
+            others |= dict.fromkeys(names[name], weight)
     modules = _owners(others)
     for path in modules:  # PEFT wants all of a saved module, buffers too
         tensors |= net.get_submodule(path).state_dict(prefix=f"{path}.")
     tensors |= others | {f"{path}.{TOKENS}": weight for path, weight in rows.items()}
 
-    config = copy.copy(net.peft_config["default"])
+    config.task_type = "CAUSAL_LM" if net.can_generate() else None
     config.base_model_name_or_path = family.checkpoint.name
     config.revision = family.checkpoint.revision
     config.modules_to_save = modules or None
     config.trainable_token_indices = {path: list(family.added_ids) for path in rows} or None
-    _write(family, config, tensors, folder)
+    quantized = quantization.method != "none"
+    settings = {"quantization": quantization.model_dump(), "pissa": bool(taken_from_base)} if quantized else {}
+    _write(family, config, tensors, folder, **settings)
+
+
+def resize_rank(config: LoraConfig, rank: int) -> None:
+    """Keep the scale as it is."""
+    config.lora_alpha *= (rank / config.r) ** (0.5 if config.use_rslora else 1)
+    config.r = rank
+
+
+def _stored_name(name: str) -> str:
+    return name.replace(".default.", ".").replace("magnitude_vector.weight", "magnitude_vector")
 
 
 def read_adapter(folder: Path) -> tuple[Any, dict[str, Tensor]]:
@@ -57,13 +91,12 @@ def read_adapter(folder: Path) -> tuple[Any, dict[str, Tensor]]:
 
 
 @torch.no_grad()
-def attach_adapter(net: PreTrainedModel, folder: Path) -> list[str]:
+def attach_adapter(net: PreTrainedModel, config: Any, tensors: Mapping[str, Tensor], folder: Path) -> list[str]:
     """Put it into the model, and return the names of the weights that it replaced.
 
     PEFT passes over tensors that match no layer, which would silently give the untuned model.
     """
-    config, tensors = read_adapter(folder)
-    weights, replaced = net.state_dict(), []
+    weights, replaced = dict(net.named_parameters(remove_duplicate=False)) | dict(net.named_buffers()), []
     rows = config.trainable_token_indices or {}
     config.modules_to_save = config.trainable_token_indices = None
     try:
@@ -117,7 +150,7 @@ def rename_adapter(family: Family, net: PreTrainedModel, source: Path, folder: P
     config.trainable_token_indices = _rekeyed(config.trainable_token_indices, module_name)
     config.rank_pattern = _rekeyed(config.rank_pattern, module_name) or {}
     config.alpha_pattern = _rekeyed(config.alpha_pattern, module_name) or {}
-    _write(family, config, renamed | whole, folder)
+    _write(family, config, renamed | whole, folder, quantization=family.checkpoint.settings.get("quantization"))
 
 
 def _rekeyed(by_module: Mapping[str, Any] | None, rename: Callable[[str], str]) -> dict[str, Any] | None:
@@ -130,9 +163,9 @@ def _owners(weights: Mapping[str, Tensor]) -> list[str]:
     return sorted(path for path in paths if not within(path.rpartition(".")[0], list(paths - {""})))
 
 
-def _write(family: Family, config: Any, tensors: Mapping[str, Tensor], folder: Path) -> None:
+def _write(family: Family, config: Any, tensors: Mapping[str, Tensor], folder: Path, **settings: Any) -> None:
     named = {PREFIX + name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     save_file(named, folder / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
-    write_side_files(family, folder, with_model_files=False)
+    write_side_files(family, folder, with_model_files=False, **settings)
     config.inference_mode = True
     config.save_pretrained(folder)

@@ -4,7 +4,7 @@ import copy
 import gc
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -27,8 +27,9 @@ from vlmexp.hardware import dtype_name, pick_device
 from vlmexp.model import VisionLanguageModel
 from vlmexp.runs import Run
 from vlmexp.weights.adapters import rename_adapter
-from vlmexp.weights.layout import plain_name, stored_dtypes, write_checkpoint
+from vlmexp.weights.layout import plain_name, write_checkpoint
 from vlmexp.weights.loading import Source
+from vlmexp.weights.stored import StoredModel
 
 SHARE_OF_EFFECT = 0.01  # the error that counts as small beside what training changed
 ROUNDING_STEPS = 8  # further error allowed, in units of the dtype's epsilon times the spread of the logits
@@ -59,21 +60,19 @@ def export_merged(run: Run, config: Config, target: Path) -> Comparison:
     device = pick_device(config.trainer.accelerator)
     trained, base = _sources(run, config)
     base.family.check_exportable()
-    dtypes = stored_dtypes(base.family.checkpoint.weight_files()).values()
-    dtype = reduce(torch.promote_types, (dtype for dtype in dtypes if dtype.is_floating_point))
+    stored = StoredModel(base.family)
+    dtype = stored.dtype
 
     say("Running the base model.")
     model, _ = base.load(dtype, device)
     base_logits = _probe(model)
-    # Only a model that was loaded from the base knows how the base names its weights.
-    naming = model.net.to("meta")
     del model
     _release()
 
     with atomic(target) as folder:
         folder.mkdir()
         say("Merging.")
-        model, replaced = trained.load(dtype, device)
+        model, replaced = trained.load(dtype, device, dense=True)
         logits = _probe(model)
         updates = _updates(model, replaced if trained.adapter else None)
         hashes: dict[str, str] = {}
@@ -83,7 +82,7 @@ def export_merged(run: Run, config: Config, target: Path) -> Comparison:
             hashes[name] = _hash(tensor.to(dtype))
             return tensor
 
-        write_checkpoint(base.family, naming, {name: partial(recorded, name) for name in updates}, folder, True)
+        write_checkpoint(stored, {name: partial(recorded, name) for name in updates}, folder, True)
         del model
         updates.clear()
         _release()
@@ -92,7 +91,7 @@ def export_merged(run: Run, config: Config, target: Path) -> Comparison:
         model, _ = Source.find(str(folder), ModelConfig()).load(dtype, device)
         spread = (logits - logits.mean(-1, keepdim=True)).square().mean().sqrt().item()
         # The narrowest dtype sets the rounding.
-        narrowest = max((d for d in dtypes if d.is_floating_point), key=lambda d: torch.finfo(d).eps)
+        narrowest = max(stored.dtypes, key=lambda d: torch.finfo(d).eps)
         rounding = ROUNDING_STEPS * torch.finfo(narrowest).eps * spread
         comparison = Comparison(_distance(_probe(model), logits), _distance(base_logits, logits), rounding, narrowest)
         if not comparison.error <= comparison.allowed:
@@ -108,7 +107,7 @@ def export_adapter(run: Run, config: Config, target: Path) -> None:
     trained, _ = _sources(run, config)
     if trained.adapter is None:
         raise VlmexpError(f"The run {run.folder} has no adapter, since nothing in it was tuned with LoRA.")
-    model, _ = trained.load(torch.bfloat16, torch.device("cpu"))  # which proves that every key has its layer
+    model, _ = trained.load(torch.bfloat16, torch.device("cpu"), dense=True)  # proves that each key has its layer
     with atomic(target) as folder:
         folder.mkdir()
         rename_adapter(trained.family, model.net, trained.adapter, folder)

@@ -4,17 +4,15 @@ Nothing is regenerated from a loaded model, since that rewrites names, `architec
 depend on.
 """
 
-import pickle
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from vlmexp.chat import ChatEncoder
 from vlmexp.checkpoint import SETTINGS_FILE, SIDE_FILES
@@ -23,6 +21,7 @@ from vlmexp.errors import VlmexpError
 from vlmexp.families.base import Family
 from vlmexp.files import edit_json, write_json, write_text
 from vlmexp.runs import FORMAT_VERSION
+from vlmexp.weights.stored import StoredModel, in_base_layout, read_shard
 
 Updates = Mapping[str, Callable[[], Tensor]]  # by the loaded model's names; each is computed when its shard is written
 
@@ -42,34 +41,14 @@ def aliases(net: PreTrainedModel) -> dict[str, list[str]]:
     return {name: group for group in names.values() for name in group}
 
 
-def in_base_layout(net: PreTrainedModel, name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """The tensor under the name, and in the shape, that the checkpoint which `net` came from has it."""
-    return revert_weight_conversion(net, {name: tensor})
-
-
-def read_shard(path: Path) -> dict[str, Tensor]:
-    """Mapped and not read, so that a tensor costs memory only when it is used."""
-    if path.suffix == ".safetensors":
-        return load_file(path)
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError as error:
-        raise VlmexpError(f"The weights in {path} hold more than tensors, and were not executed.") from error
-
-
-def stored_dtypes(paths: list[Path]) -> dict[str, torch.dtype]:
-    return {name: tensor.dtype for path in paths for name, tensor in read_shard(path).items()}
-
-
-def write_checkpoint(family: Family, net: PreTrainedModel, updates: Updates, folder: Path, keep_dtype: bool) -> None:
+def write_checkpoint(base: StoredModel, updates: Updates, folder: Path, keep_dtype: bool) -> None:
     """One shard at a time, always as safetensors. With `keep_dtype`, new tensors are cast to that of the old ones."""
-    shards = family.checkpoint.weight_files()
-    stored, names = stored_dtypes(shards), aliases(net)
-    shapes = {plain_name(name): weight.shape for name, weight in net.named_parameters(remove_duplicate=False)}
+    family, net, stored = base.family, base.net, base.files
+    shards, names = family.checkpoint.weight_files(), aliases(net)
     sources: dict[str, tuple[str, str]] = {}  # a stored name, to the name that it is loaded as and that of its update
     for name in updates:
         for alias in names[name]:
-            keys = in_base_layout(net, alias, torch.empty(shapes[alias], device="meta"))
+            keys = in_base_layout(net, alias, torch.empty_like(base.loaded[alias], device="meta"))
             sources |= {key: (alias, name) for key in keys if key in stored}
     if unplaced := sorted(updates.keys() - {alias for _, name in sources.values() for alias in names[name]}):
         raise VlmexpError(f"The trained weight {unplaced[0]} has no counterpart in '{family.checkpoint.name}'.")
@@ -97,7 +76,7 @@ def write_checkpoint(family: Family, net: PreTrainedModel, updates: Updates, fol
     write_side_files(family, folder, with_model_files=True)
 
 
-def write_side_files(family: Family, folder: Path, with_model_files: bool) -> None:
+def write_side_files(family: Family, folder: Path, with_model_files: bool, **settings: Any) -> None:
     """The base's own files byte for byte, but for what training changed."""
     skipped = ("*.index.json", "adapter_config.json", ".*", *(() if with_model_files else _MODEL_FILES))
     for path in family.checkpoint.folder.iterdir():
@@ -115,8 +94,8 @@ def write_side_files(family: Family, folder: Path, with_model_files: bool) -> No
         )
     if family.added_ids:
         edit_json(folder / "config.json", lambda config: _set_vocab_size(config, family.vocab_size))
-    if family.processor_options or family.custom_template:
-        settings = {"processor": family.processor_options, "chat_template": family.custom_template}
+    settings |= {"processor": family.processor_options, "chat_template": family.custom_template}
+    if settings := {name: value for name, value in settings.items() if value}:
         write_json(folder / SETTINGS_FILE, {"format_version": FORMAT_VERSION, **settings})
     family.adjust_files(folder)
 

@@ -2,22 +2,26 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft.utils import CONFIG_NAME
+from torch import Tensor
 
 from vlmexp import libraries
 from vlmexp.chat import ChatEncoder
 from vlmexp.checkpoint import Checkpoint
 from vlmexp.checks import check_generic_model
-from vlmexp.config.schema import ModelConfig
+from vlmexp.config.schema import ModelConfig, QuantizationConfig, TuningConfig
 from vlmexp.families import open_family
 from vlmexp.families.base import Family
 from vlmexp.hardware import pick_device, pick_dtype
 from vlmexp.model import VisionLanguageModel
 from vlmexp.runs import Run
-from vlmexp.vocabulary import add_rows
-from vlmexp.weights.adapters import attach_adapter, read_adapter
+from vlmexp.tuning.quantization import dequantized, peft_flags, quantize
+from vlmexp.tuning.selection import select
+from vlmexp.weights.adapters import attach_adapter, read_adapter, resize_rank
+from vlmexp.weights.stored import StoredModel
 
 
 @dataclass(frozen=True)
@@ -41,14 +45,62 @@ class Source:
         base = Checkpoint.open(base_path or str(adapter.base_model_name_or_path), adapter.revision)
         return cls(open_family(base.with_settings_from(folder), settings), folder)
 
-    def load(self, dtype: torch.dtype, device: torch.device) -> tuple[VisionLanguageModel, list[str]]:
-        """The model, and the names of the weights that the adapter replaced."""
-        net = self.family.load_model(dtype)
-        add_rows(net, self.family.added_ids)
+    def load(
+        self, dtype: torch.dtype, device: torch.device, dense: bool = False
+    ) -> tuple[VisionLanguageModel, list[str]]:
+        """The model, and the names of the weights that are not the checkpoint's, LoRA aside.
+
+        An adapter that was trained on a quantized base gets that base again; with `dense`, dequantized.
+        """
+        stored = StoredModel(self.family)
+        stored.make_buffers(dtype)
+        net, changed = stored.net, []
+        lora, tensors = read_adapter(self.adapter) if self.adapter else (None, {})
+        if lora and self.family.checkpoint.settings.get("quantization"):
+            changed = self._quantize(stored, lora, tensors, dtype, device, dense)
+        for name, weight in net.named_parameters():
+            if name not in changed:
+                weight.data = weight.data.to(device, dtype)
+        for buffer in net.buffers():
+            buffer.data = buffer.data.to(device)
+        if self.adapter:
+            changed += attach_adapter(net, lora, tensors, self.adapter)
         net.requires_grad_(False)
-        replaced = attach_adapter(net, self.adapter) if self.adapter else []
-        net.requires_grad_(False)
-        return VisionLanguageModel(self.family, net, dtype).to(device).eval(), replaced
+        return VisionLanguageModel(self.family, net, dtype, device).eval(), changed
+
+    def _quantize(
+        self,
+        stored: StoredModel,
+        lora: Any,
+        tensors: dict[str, Tensor],
+        dtype: torch.dtype,
+        device: torch.device,
+        dense: bool,
+    ) -> list[str]:
+        net, settings = stored.net, self.family.checkpoint.settings
+        quantization = QuantizationConfig(**settings["quantization"])
+        whole = TuningConfig(full=lora.modules_to_save or [], targets="all-linear")
+        paths = select(self.family, net, whole, quantization).quantized
+        rank, offsets = lora.r // 2, {}
+        if settings.get("pissa"):  # the second half of each adapter was added to the base before that was quantized
+            resize_rank(lora, rank)
+            for path in [name.removesuffix(".lora_A.weight") for name in tensors if name.endswith(".lora_A.weight")]:
+                tensors[f"{path}.lora_A.weight"], down = tensors[f"{path}.lora_A.weight"].split(rank)
+                tensors[f"{path}.lora_B.weight"], up = tensors[f"{path}.lora_B.weight"].split(rank, 1)
+                offsets[path] = down, up
+        scale = lora.lora_alpha / (lora.r**0.5 if lora.use_rslora else lora.r)
+        for path in dict.fromkeys([*paths, *offsets]):
+            layer: Any = net.get_submodule(path)
+            weight = stored.read([f"{path}.weight"])[f"{path}.weight"].to(device, torch.float32)
+            if path in offsets:
+                weight = weight + scale * offsets[path][1].to(device) @ offsets[path][0].to(device)
+            if path in paths and not dense:
+                net.set_submodule(path, quantize(weight, layer.bias, quantization, dtype))
+            else:
+                weight = dequantized(quantize(weight, None, quantization, dtype)) if path in paths else weight
+                layer.weight.data = weight.to(dtype)
+        vars(net).update({} if dense else peft_flags(quantization))
+        return [f"{path}.weight" for path in dict.fromkeys([*paths, *offsets])]
 
 
 def load_model(path: str, settings: ModelConfig, device: str) -> VisionLanguageModel:

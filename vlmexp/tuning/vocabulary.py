@@ -24,7 +24,7 @@ def add_rows(net: PreTrainedModel, ids: range) -> None:
 
 
 def train_rows(net: PreTrainedModel, ids: range) -> None:
-    """Let only these rows of two frozen tables train, as weights of their own that override the tables' last rows."""
+    """Let only these rows of a frozen table train, as a weight of their own that overrides the table's last rows."""
 
     def embed(table: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         rows = getattr(table, ROWS)[(inputs[0] - ids.start).clamp(min=0)]
@@ -35,7 +35,13 @@ def train_rows(net: PreTrainedModel, ids: range) -> None:
 
     embedding, head = tables(net)
     for table, hook in ((embedding, embed), (head, score)):
+        if table.weight.requires_grad:
+            continue
         is_tied = table is head and head.weight is embedding.weight
-        rows = getattr(embedding, ROWS) if is_tied else nn.Parameter(table.weight[ids.start :].detach().clone())
+        rows = (
+            getattr(embedding, ROWS)
+            if is_tied
+            else nn.Parameter(table.weight[ids.start :].to(torch.float32, copy=True))
+        )
         table.register_parameter(ROWS, rows)
         table.register_forward_hook(hook)

@@ -1,0 +1,2 @@
+name: fsdp
+offload: true

@@ -1,0 +1,2 @@
+name: zero2
+offload: true

@@ -1,0 +1,3 @@
+lora: [language]
+full: []
+dora: true

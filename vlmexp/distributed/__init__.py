@@ -1,0 +1,1 @@
+"""Several processes on one run: who they are, how they start, and how they share the model."""

@@ -1,0 +1,165 @@
+"""Lightning strategies for one process, DDP and FSDP2.
+
+They wrap the root model and not the LightningModule, and are ready before `Trainer.fit`: weights go into their shards
+while they load, and evaluation needs them sharded as well.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from vlmexp.batch import Batch
+from vlmexp.config.schema import Config
+from vlmexp.distributed.ranks import Ranks
+from vlmexp.model import VisionLanguageModel
+from vlmexp.training.optim import make_optimizer
+from vlmexp.tuning.assembly import trainable_weights
+
+
+class Strategy(SingleDeviceStrategy):
+    """One process, and the base of the others."""
+
+    shards_weights = False
+    splits_optimizer = False
+
+    def __init__(self, config: Config, ranks: Ranks, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device)
+        self.config, self.ranks = config, ranks
+        self.global_rank, self.local_rank, self.world_size = ranks.rank, ranks.placement.local_rank, ranks.size
+        # Under float16, scaled gradients overflow now and then; the scaler skips such a step.
+        self.scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
+
+    # Getting ready
+
+    def shard(self, layer: nn.Module) -> None:
+        """Called for each transformer layer as it is loaded."""
+
+    def prepare(self, model: VisionLanguageModel) -> None:
+        self.root = model
+        model.needs_every_gradient = self.world_size > 1 or self.splits_optimizer
+        self.forward = self.wrap(model)
+        self.weights = trainable_weights(model)
+        self.optimizer = make_optimizer(self.weights, model.family, self.config.optim)
+
+    def wrap(self, model: VisionLanguageModel) -> Callable[[Batch], Tensor]:
+        return model
+
+    def held_share(self) -> float:
+        """Of the elements of the model, without its frozen stages, the share that this rank stores."""
+        return 1.0
+
+    def setup(self, trainer: Any) -> None:
+        """All is in place already."""
+
+    def teardown(self) -> None:
+        """The model stays where it is, for the last evaluation."""
+
+    # The step
+
+    @contextmanager
+    def micro_batch(self, is_last: bool) -> Iterator[None]:
+        yield
+
+    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """`closure_loss` is this rank's part of a sum, and the libraries take the mean over ranks."""
+        if closure_loss.requires_grad:  # a model with no family, no image, and only its vision side training
+            self.scaler.scale(closure_loss * self.world_size).backward()
+        return closure_loss
+
+    def update(self) -> float:
+        """Clip and step, unless the gradient is not finite. Return its norm before clipping."""
+        weights = list(self.weights.values())
+        for weight in weights:  # likewise; momentum must not depend on which rank happened to touch a weight
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        self.scaler.unscale_(self.optimizer)
+        gradients = [self.local(weight.grad) for weight in weights]
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True).item()
+        norm = math.sqrt(self.ranks.sum(norm**2)[0]) if self.shards_weights else norm
+        if math.isfinite(norm):
+            if (factor := (self.config.optim.max_grad_norm or math.inf) / (norm + 1e-6)) < 1:
+                torch._foreach_mul_(gradients, factor)
+            self.optimizer.step()
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return norm
+
+    def after_inference(self) -> None:
+        pass
+
+    # State, by weight. Every rank must make the same calls.
+
+    def local(self, tensor: Any) -> Tensor:
+        return tensor
+
+    def read(self, weight: nn.Parameter, kind: str) -> Tensor:
+        """The whole of a weight (`kind` is "weight") or of one of AdamW's moments of it."""
+        return weight.detach() if kind == "weight" else self.optimizer.state[weight][kind]
+
+    @torch.no_grad()
+    def write(self, weight: nn.Parameter, kind: str, whole: Tensor) -> None:
+        (weight if kind == "weight" else self.optimizer.state[weight][kind]).copy_(whole)
+
+
+class Ddp(Strategy):
+    def wrap(self, model: VisionLanguageModel) -> Callable[[Batch], Tensor]:
+        # Ranks load the same weights and draw the same adapters, so there is nothing to broadcast.
+        self.ddp = DistributedDataParallel(model, broadcast_buffers=False, init_sync=False)
+        return self._touching_every_weight if model.family.packing == "padded" else self.ddp
+
+    def _touching_every_weight(self, batch: Batch) -> Tensor:
+        """DDP waits for a gradient for each weight. A model with no family gives none for some without an image."""
+        return self.ddp(batch) + sum(weight.reshape(-1)[0] * 0 for weight in self.weights.values())
+
+    @contextmanager
+    def micro_batch(self, is_last: bool) -> Iterator[None]:
+        with nullcontext() if is_last else self.ddp.no_sync():
+            yield
+
+
+class Fsdp(Strategy):
+    """A unit per transformer layer. The tables and the rest are the root's, and stay gathered through a pass."""
+
+    shards_weights = splits_optimizer = True
+
+    def __init__(self, config: Config, ranks: Ranks, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(config, ranks, device, dtype)
+        offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if config.strategy.offload else OffloadPolicy()
+        self.options = {"mesh": init_device_mesh(device.type, (ranks.size,)), "offload_policy": offload}
+
+    def shard(self, layer: nn.Module) -> None:
+        fully_shard(layer, **self.options)
+
+    def wrap(self, model: VisionLanguageModel) -> Callable[[Batch], Tensor]:
+        model.agree = self.ranks.max
+        return fully_shard(model, **self.options)
+
+    def held_share(self) -> float:
+        weights = list(self.root.parameters())
+        return sum(self.local(weight).numel() for weight in weights) / sum(weight.numel() for weight in weights)
+
+    def after_inference(self) -> None:
+        for module in self.root.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def local(self, tensor: Any) -> Tensor:
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+    def read(self, weight: nn.Parameter, kind: str) -> Tensor:
+        shard: Any = super().read(weight, kind)
+        return shard.to(self.root_device).full_tensor()
+
+    @torch.no_grad()
+    def write(self, weight: nn.Parameter, kind: str, whole: Tensor) -> None:
+        shard: Any = super().read(weight, kind)
+        own = distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None)
+        shard.to_local().copy_(own.to_local())

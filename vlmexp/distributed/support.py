@@ -1,0 +1,56 @@
+"""Which strategy a config comes to, and the combinations that cannot run. docs/scaling.md has the table."""
+
+from importlib.util import find_spec
+
+from vlmexp.config.schema import Config
+from vlmexp.errors import VlmexpError
+
+SHARDS_WEIGHTS = ("fsdp", "zero3")
+
+
+def strategy_name(config: Config, world_size: int) -> str:
+    if (own := config.strategy.deepspeed) is not None:
+        stage = own.get("zero_optimization", {}).get("stage", 0)
+        if stage not in (1, 2, 3):
+            raise VlmexpError(f"strategy.deepspeed has ZeRO stage {stage}, and needs 1, 2 or 3. For none, use ddp.")
+        if config.strategy.name not in ("auto", f"zero{stage}"):
+            raise VlmexpError(f"strategy.deepspeed has ZeRO stage {stage}, but strategy is {config.strategy.name}.")
+        return f"zero{stage}"
+    if config.strategy.name == "auto":
+        return "ddp" if world_size > 1 else "single_device"
+    return config.strategy.name
+
+
+def check_combination(config: Config) -> None:
+    """What can be told without the model."""
+    name, tuning, method = strategy_name(config, 2), config.tuning, config.quantization.method
+    zero = (config.strategy.deepspeed or {}).get("zero_optimization", {})
+    offloads = config.strategy.offload or zero.get("offload_optimizer", {}).get("device", "none") != "none"
+    is_zero, uses_bnb_optimizer = name.startswith("zero"), config.optim.name != "adamw"
+    refusals = [
+        (is_zero and find_spec("deepspeed") is None, f"{name} needs DeepSpeed", "`pip install deepspeed`"),
+        (offloads and name == "ddp", "only a sharding strategy can offload", "strategy=fsdp_offload"),
+        (method == "int8" and name in SHARDS_WEIGHTS, f"{name} cannot shard int8 weights", "quantization=nf4"),
+        (method == "int8" and tuning.dora, "DoRA cannot read int8 weights", "quantization=nf4"),
+        (uses_bnb_optimizer and name == "fsdp", f"{config.optim.name} cannot step FSDP's shards", "strategy=zero3"),
+        (uses_bnb_optimizer and offloads, f"{config.optim.name} cannot be offloaded", "optim.name=adamw"),
+        (config.model.dtype == "float16" and is_zero, f"{name} has no float16 loss scaling here", "strategy=fsdp"),
+        (tuning.init == "loftq" and method == "none", "LoftQ corrects a quantized base", "quantization=nf4"),
+        (
+            method != "none" and not (tuning.lora or tuning.targets),
+            "quantized weights cannot be tuned in full",
+            "tuning=lora",
+        ),
+    ]
+    for applies, cause, nearest in refusals:
+        if applies:
+            raise VlmexpError(f"This cannot run: {cause}. The nearest that works is {nearest}.")
+
+
+def check_model(name: str, has_family: bool, trains_vision_side: bool) -> None:
+    """Without a family, vlmexp cannot make a rank that has no image call the vision side as the others do."""
+    if not has_family and (name in SHARDS_WEIGHTS or (name.startswith("zero") and trains_vision_side)):
+        raise VlmexpError(
+            f"This cannot run: {name} needs ranks in step, which a model with no family does not allow. "
+            "The nearest that works is strategy=ddp."
+        )

@@ -1,0 +1,121 @@
+"""DeepSpeed's ZeRO as a Lightning strategy.
+
+DeepSpeed is told that the model is float32, so that it casts nothing: frozen weights keep their own dtype, those that
+train stay float32, and the root model applies autocast, exactly as in one process.
+"""
+
+import logging
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vlmexp.batch import Batch
+from vlmexp.config.schema import Config
+from vlmexp.distributed.ranks import Ranks
+from vlmexp.distributed.strategies import Strategy
+from vlmexp.distributed.zero_config import deepspeed_config
+from vlmexp.model import VisionLanguageModel
+
+
+def _import_deepspeed(device: torch.device) -> Any:
+    os.environ["DS_ACCELERATOR"] = device.type
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    import deepspeed
+
+    # On a CPU its first use would spend a minute compiling a shared-memory kernel.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def _require_input_gradient(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """DeepSpeed takes the gradient of a leaf's input for the end of its backward pass, and without one ends it early."""
+    first, *others = inputs
+    return (first.detach().requires_grad_(), *others) if torch.is_grad_enabled() and not first.requires_grad else inputs
+
+
+class Zero(Strategy):
+    splits_optimizer = True
+
+    def __init__(
+        self, config: Config, ranks: Ranks, device: torch.device, dtype: torch.dtype, stage: int, width: int
+    ) -> None:
+        super().__init__(config, ranks, device, dtype)
+        self.settings = deepspeed_config(config, stage, dtype, width)
+        self.shards_weights = stage == 3
+        self.deepspeed = _import_deepspeed(device)
+        # DeepSpeed takes its device from this, which srun and a single process do not set.
+        os.environ["LOCAL_RANK"] = str(device.index or 0)
+        self.deepspeed.init_distributed(dist_init_required=False)
+
+    def shard(self, layer: nn.Module) -> None:
+        if self.shards_weights:
+            self._make_leaf(layer)
+            self._partition(layer)
+
+    def _make_leaf(self, module: nn.Module) -> None:
+        """A leaf is gathered whole, once, which is faster and lets it read its children's weights directly."""
+        self.deepspeed.utils.set_z3_leaf_module(module, True)
+        if any(weight.requires_grad for weight in module.parameters()):
+            module.register_forward_pre_hook(_require_input_gradient)
+
+    def _partition(self, module: nn.Module) -> None:
+        offload = self.settings["zero_optimization"].get("offload_param", {})
+        remote = None if offload.get("device", "none") == "none" else offload["device"]
+        pin = offload.get("pin_memory", False)
+        self.deepspeed.zero.Init(module, config_dict_or_path=self.settings, remote_device=remote, pin_memory=pin)
+
+    def wrap(self, model: VisionLanguageModel) -> Callable[[Batch], Tensor]:
+        model.agree = self.ranks.max
+        if self.shards_weights:
+            for module in model.modules():
+                if hasattr(module, "lora_A") and not hasattr(next(module.parameters()), "ds_id"):  # not in a layer
+                    self._make_leaf(module)
+            self._partition(model)
+        return lambda batch: self.engine(batch)
+
+    def prepare(self, model: VisionLanguageModel) -> None:
+        super().prepare(model)
+        self.engine, *_ = self.deepspeed.initialize(
+            model=model, optimizer=self.optimizer, config=self.settings, dist_init_required=False
+        )
+
+    def held_share(self) -> float:
+        if not self.shards_weights:
+            return 1.0
+        weights: list[Any] = list(self.root.parameters())
+        return sum(weight.ds_tensor.numel() for weight in weights) / sum(weight.ds_numel for weight in weights)
+
+    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.engine.backward(closure_loss * self.world_size, scale_wrt_gas=False)
+        return closure_loss
+
+    def update(self) -> float:
+        """DeepSpeed steps even on a gradient that is not finite. The run then stops without saving."""
+        self.engine.step()
+        if not self.shards_weights and self.engine.global_steps == 1:
+            self.engine.optimizer._relink_hp_params_optimizer_state()  # it links only the first group's by itself
+        norm = float(self.engine.get_global_grad_norm())
+        return norm if norm >= 0 else math.nan
+
+    def after_inference(self) -> None:
+        if self.shards_weights:
+            self.engine.empty_partition_cache()
+
+    def read(self, weight: nn.Parameter, kind: str) -> Tensor:
+        tools = self.deepspeed.utils
+        if kind == "weight":
+            return tools.safe_get_full_fp32_param(weight)
+        return tools.safe_get_full_optimizer_state(weight, kind)
+
+    @torch.no_grad()
+    def write(self, weight: nn.Parameter, kind: str, whole: Tensor) -> None:
+        tools, whole = self.deepspeed.utils, whole.to(self.root_device)
+        if kind != "weight":
+            return tools.safe_set_full_optimizer_state(weight, whole, kind)
+        tools.safe_set_full_fp32_param(weight, whole)  # the optimizer's copy
+        with self.deepspeed.zero.GatheredParameters([weight], modifier_rank=0, enabled=self.shards_weights):
+            weight.copy_(whole)

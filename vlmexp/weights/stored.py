@@ -1,0 +1,83 @@
+"""A checkpoint as a model whose weights are still on disk, to be brought in a layer at a time."""
+
+import pickle
+from functools import reduce
+from pathlib import Path
+
+import torch
+from accelerate import init_empty_weights
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from vlmexp.errors import VlmexpError, first_line
+from vlmexp.families.base import Family
+from vlmexp.tuning.vocabulary import add_rows
+
+
+def read_shard(path: Path) -> dict[str, Tensor]:
+    """Mapped and not read: a tensor costs memory once it is used, and until all of this mapping is dropped."""
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        raise VlmexpError(f"The weights in {path} hold more than tensors, and were not executed.") from error
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise VlmexpError(f"The weights in {path} cannot be loaded: {first_line(error)}") from error
+
+
+def in_base_layout(net: PreTrainedModel, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """The tensor under the name, and in the shape, that the checkpoint which `net` came from has it."""
+    return revert_weight_conversion(net, {name: tensor})
+
+
+class StoredModel:
+    """Loading in the files' own dtype makes transformers map the weights and not copy them."""
+
+    def __init__(self, family: Family) -> None:
+        self.family = family
+        self.files: dict[str, Path] = {}  # by stored name
+        self.dtypes: set[torch.dtype] = set()
+        for path in family.checkpoint.weight_files():
+            for key, tensor in read_shard(path).items():
+                self.files[key] = path
+                self.dtypes |= {tensor.dtype} if tensor.is_floating_point() else set()
+        if "quantization_config" in family.checkpoint.config:
+            raise VlmexpError(
+                f"The model '{family.checkpoint.name}' is stored quantized. Give its original, with quantization=nf4."
+            )
+        self.dtype = reduce(torch.promote_types, self.dtypes) if self.dtypes else torch.float32
+        self.net = family.load_model(self.dtype)
+        add_rows(self.net, family.added_ids)
+        self.net.requires_grad_(False)
+        self.loaded = {name: weight.data for name, weight in self.net.named_parameters(remove_duplicate=False)}
+
+    def read(self, names: list[str]) -> dict[str, Tensor]:
+        """From new mappings, whose pages leave the process with the tensors. Those of `net` stay untouched."""
+        shards: dict[Path, dict[str, Tensor]] = {}
+        tensors = {}
+        for name in names:
+            loaded = tensors[name] = self.loaded[name]
+            probe = torch.empty_like(loaded, device="meta")
+            (key, converted), *others = in_base_layout(self.net, name, probe).items()
+            if converted is probe and not others and (path := self.files.get(key)):  # it was only renamed
+                if path not in shards:
+                    shards[path] = read_shard(path)
+                if shards[path][key].shape == loaded.shape:
+                    tensors[name] = shards[path][key]
+        return tensors
+
+    def make_buffers(self, dtype: torch.dtype) -> None:
+        """Some computed buffers take the dtype that a model is built in, which was that of the files."""
+        if dtype != self.dtype:
+            with init_empty_weights(include_buffers=False):
+                fresh = dict(self.family.new_model(dtype).named_buffers())
+            stored = self.net.state_dict().keys()
+            for name, buffer in self.net.named_buffers():
+                if name not in stored:
+                    buffer.data = fresh[name]
+                elif buffer.is_floating_point():
+                    buffer.data = buffer.data.to(fresh[name].dtype)
