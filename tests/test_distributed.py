@@ -1,11 +1,13 @@
 """Two real processes against one. Nothing is mocked."""
 
 import json
+import math
 import os
 import socket
 import subprocess
 import sys
 from itertools import product
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,7 +16,7 @@ from safetensors.torch import load_file
 
 import vlmexp
 from runs import EXPOSING, assert_same_run, start, trained_weights, wait_for_steps
-from samples import ROWS, SIZES, error_of, family_of, qa
+from samples import ROWS, SIZES, error_of, family_of, qa, read_csv
 from vlmexp.chat import ChatEncoder
 from vlmexp.cli import main
 from vlmexp.data.sources import read_conversations
@@ -38,7 +40,7 @@ QUICK = [
 ]
 SLOW = [
     *product(STRATEGIES, ["idefics2", "ovis2_5", "xcomposer"], ["frozen", "training"]),
-    *product(["fsdp", "zero3"], ["qwen3_vl", "gemma3", "ovis2", "idefics2_base"], ["training"]),
+    *product(["fsdp", "zero3"], ["qwen3_vl", "internvl", "gemma3", "ovis2", "idefics2_base"], ["training"]),
     *product(["fsdp", "zero3"], ["llava"], ["connector", "full"]),
     ("zero3", "qwen2_5_vl", "full"),
     ("fsdp_offload", "idefics2", "training"),
@@ -101,11 +103,12 @@ def test_sharded_recipes_train_save_and_export(tiny, quick, samples, tmp_path, n
 
 
 SUPPORTED = [
-    *product(["ddp", "fsdp", "zero2", "zero3", "fsdp_offload", "zero3_offload"], ["quantization=nf4 tuning=dora"]),
+    *product(["ddp", "fsdp", "zero2", "fsdp_offload"], ["quantization=nf4 tuning=dora"]),
+    *product(["zero3", "zero3_offload"], ["quantization=nf4", "tuning=dora"]),
     *product(["ddp", "zero2"], ["quantization=int8"]),
     *product(["fsdp", "zero3"], ["quantization=fp4 tuning.init=pissa"]),
     *product(["ddp", "zero2", "zero3"], ["optim.name=paged_adamw_32bit"]),
-    *product(["ddp", "fsdp"], ["model.dtype=float16"]),
+    *product(STRATEGIES, ["model.dtype=float16"]),
 ]
 
 
@@ -121,6 +124,10 @@ def test_the_support_table(uneven, tmp_path, strategy, options):
     else:
         one, two = (trained_weights(tmp_path / name) for name in ("one", "two"))
         assert (two - one).norm() < 0.05 * one.norm()
+        logs = [
+            [row["train/grad_norm"] for row in read_csv(tmp_path / name / "metrics.csv")] for name in ("one", "two")
+        ]
+        assert logs[1] == pytest.approx(logs[0], rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -129,9 +136,9 @@ def test_the_support_table(uneven, tmp_path, strategy, options):
         ("quantization=int8 strategy=fsdp", "quantization=nf4"),
         ("quantization=int8 strategy=zero3", "quantization=nf4"),
         ("quantization=int8 tuning=dora", "quantization=nf4"),
+        ("quantization=nf4 tuning=dora strategy=zero3", "strategy=fsdp"),
         ("optim.name=adamw_8bit strategy=fsdp", "strategy=zero3"),
         ("optim.name=adamw_8bit strategy=zero2_offload", "optim.name=adamw"),
-        ("model.dtype=float16 strategy=zero2", "strategy=fsdp"),
         ("strategy=ddp strategy.offload=true", "strategy=fsdp_offload"),
         ("tuning.init=loftq", "quantization=nf4"),
         ("tuning=full quantization=nf4", "tuning=lora"),
@@ -226,3 +233,15 @@ def test_a_failure_on_one_rank_ends_the_job_with_its_cause(quick, jsonl, tmp_pat
     cause = "wide.png does not exist" if fault == "error" else "Rank 1 was ended by SIGKILL"
     assert job.returncode == 1 and cause in errors.splitlines()[-1] and "Traceback" not in errors
     assert not any(worker.is_running() for worker in workers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_float16_skips_steps_that_overflow_and_then_learns(tiny, quick, jsonl, tmp_path, strategy):
+    """A single target has a gradient that the first scales push beyond float16."""
+    rows = jsonl([qa("wide", "?", "7")])
+    settings = [f"data.train={rows}", f"data.val={rows}", "model.dtype=float16", "trainer.max_steps=12", "tuning=full"]
+    result = vlmexp.train([*quick, *settings, "eval.before=true", f"strategy={strategy}", "trainer.devices=2"])
+    log = read_csv(Path(result["output_dir"]) / "metrics.csv")
+    assert not math.isfinite(log[0]["train/grad_norm"]) and log[1]["train/loss"] == log[0]["train/loss"]
+    assert result["metrics"]["val/loss"] < result["metrics_before"]["val/loss"] / 2

@@ -30,7 +30,7 @@ def test_every_option_composes(option):
 def test_every_training_command_in_the_docs_composes():
     text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", " ")
     commands = [shlex.split(line, comments=True) for line in re.findall(r"^vlmexp train (.*)$", text, re.MULTILINE)]
-    single = [command for command in commands if not command[0].startswith("-")]
+    single = [command for command in commands if not command[0].startswith("-") and "ds.json" not in command[-1]]
     assert len(single) > 5
     for command in single:
         compose(command)

@@ -149,7 +149,7 @@ def test_float16_scales_the_loss_and_reports_the_true_gradient(quick, tmp_path):
     finite = next(step for step, row in enumerate(half) if row["train/grad_norm"] < float("inf"))
     assert half[finite]["train/grad_norm"] == pytest.approx(single[finite]["train/grad_norm"], rel=0.05)
     state = json.loads(next((tmp_path / "float16").glob("checkpoints/*/state.json")).read_text())
-    assert state["scaler"]["scale"] > 1000
+    assert state["loss_scale"]["value"] > 1000
 
 
 def test_debug_presets(quick):

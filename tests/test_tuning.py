@@ -1,5 +1,7 @@
 """Quantization and the kinds of adapter, against transformers, PEFT and bitsandbytes on their own."""
 
+import json
+
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -141,3 +143,11 @@ def test_neftune_adds_noise_of_the_published_size_in_training_only(tiny, convers
 )
 def test_mistakes_are_named(quick, override, message):
     assert message in error_of("train", *quick, override)
+
+
+def test_evaluation_uses_the_quantization_of_training(tiny, quick, samples, tmp_path):
+    result = vlmexp.train([*quick, "quantization=nf4", "eval.before=true", "output_dir=run"])
+    main(["eval", *quick, "quantization=nf4", "output_dir=untuned"])
+    untuned = json.loads((tmp_path / "untuned/result.json").read_text())["metrics"]
+    assert untuned == pytest.approx(result["metrics_before"], rel=1e-5)
+    assert "fits only the quantized base" in error_of("eval", "run=run", "quantization=none")

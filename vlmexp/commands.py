@@ -156,6 +156,8 @@ def _open(config: Config, run: Run | None) -> "VLM":
 
     if not run and config.model.path is None:
         raise VlmexpError("model.path is not set.")
-    model = load_model(str(run.folder if run else config.model.path), config.model, config.trainer.accelerator)
+    quantization = config.quantization if run or config.quantization.method != "none" else None
+    path = str(run.folder if run else config.model.path)
+    model = load_model(path, config.model, config.trainer.accelerator, quantization)
     cache = Cache(config.cache.dir, config.cache.max_gb) if config.reuse.features else None
     return VLM(model, config, FeatureSource(model, cache))

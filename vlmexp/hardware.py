@@ -1,5 +1,7 @@
 """The device and precision to run in, and the memory that a run took."""
 
+import ctypes
+import platform
 import resource
 import sys
 
@@ -43,6 +45,16 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def return_freed_memory() -> None:
+    """Make glibc hand large blocks back when they are freed.
+
+    Left alone, it keeps each gathered layer's memory in a heap that never shrinks, and sharding saves nothing on a CPU.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        m_mmap_threshold = -3
+        ctypes.CDLL(None).mallopt(m_mmap_threshold, 2**20)
 
 
 def peak_memory(device: torch.device) -> dict[str, int]:

@@ -1,6 +1,5 @@
 """The root module: encode images, merge, decode, score."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,7 +15,7 @@ from transformers import PreTrainedModel
 from vlmexp.attention import Attention, TreeAttention, decoder_arguments
 from vlmexp.batch import Batch, Tensors
 from vlmexp.families.base import Family, Stage
-from vlmexp.features.frozen import FrozenStages, run_stage
+from vlmexp.features.frozen import FrozenStages, by_shape, run_stage
 from vlmexp.loss import count_chunks, target_losses
 
 
@@ -80,19 +79,19 @@ class VisionLanguageModel(nn.Module):
         """Run the tuned stages. The zero ties any spare calls to the loss, so that backward makes them too."""
         if not self.tuned_stages:
             return images, None
-        alike = defaultdict(list)  # images whose tiles have one shape go together, so that nothing is padded
-        for index, image in enumerate(images):
-            alike[tuple(tensor.shape[1:] for tensor in image.values())].append(index)
-        calls, zero, encoded = max(self.agree(len(alike)), self.training and self.needs_every_gradient), None, {}
-        for indices in [*alike.values(), *[None] * (calls - len(alike))]:
-            group = [self.spare_image()] if indices is None else [images[index] for index in indices]
-            for stage in self.tuned_stages:
-                group = run_stage(stage, group, self.compute_dtype, self.device)
-            if indices is None:
-                zero = sum((tensor.sum() * 0 for tensor in group[0].values()), 0 if zero is None else zero)
-            else:
-                encoded.update(zip(indices, group, strict=True))
-        return [encoded[index] for index in range(len(images))], zero
+        groups = by_shape(images)
+        calls = max(self.agree(len(groups)), self.training and self.needs_every_gradient)
+        encoded: dict[int, Tensors] = {}
+        for indices in groups:
+            encoded.update(zip(indices, self._run_tuned([images[index] for index in indices]), strict=True))
+        spare = [self._run_tuned([self.spare_image()])[0] for _ in range(calls - len(groups))]
+        zeros = [(tensor * 0).sum().float() for output in spare for tensor in output.values()]
+        return [encoded[index] for index in range(len(images))], torch.stack(zeros).sum() if zeros else None
+
+    def _run_tuned(self, images: list[Tensors]) -> list[Tensors]:
+        for stage in self.tuned_stages:
+            images = run_stage(stage, images, self.compute_dtype, self.device)
+        return images
 
     def spare_image(self) -> Tensors:
         """A small picture as the tuned stages take it."""
@@ -119,5 +118,5 @@ class VisionLanguageModel(nn.Module):
         lengths = np.empty(len(batch.ids), dtype=np.float32)
         for path in batch.paths:
             lengths[path] = len(path)
-        per_token = lengths[:, None] if embeds.ndim == 2 else np.float32([[[len(path)]] for path in batch.paths])
+        per_token = lengths[:, None] if embeds.ndim == 2 else np.array([[[len(path)]] for path in batch.paths])
         return torch.from_numpy(self.neftune_alpha / np.sqrt(per_token * embeds.shape[-1])).to(embeds)

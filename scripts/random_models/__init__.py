@@ -36,6 +36,7 @@ TINY: dict[str, Blueprint] = {
 TINY_VARIANTS: dict[str, Blueprint] = {"idefics2_base": idefics.tiny_idefics2_base, "ovis_clip": ovis.tiny_ovis_clip}
 FULL_SIZE: dict[str, Blueprint] = {
     "smolvlm-256m": idefics.smolvlm_256m,
+    "idefics3-1b": idefics.idefics3_1b,
     "idefics2-8b": idefics.idefics2_8b,
     "ovis2.5-2b": ovis.ovis2_5_2b,
     "ovis2.5-9b": ovis.ovis2_5_9b,

@@ -36,6 +36,13 @@ def smolvlm_256m(folder: Path) -> None:
     )
 
 
+def idefics3_1b(folder: Path) -> None:
+    """No published model: SmolVLM-256M's tower on a decoder of a billion parameters."""
+    text = shape(2048, 5632, 20, 32, num_key_value_heads=4, vocab_size=32000, max_position_embeddings=8192)
+    vision = shape(768, 3072, 12, 12, image_size=512, patch_size=16)
+    save(folder, *_idefics3(text, vision, tiles_across=1, scale_factor=4))
+
+
 def tiny_idefics2(folder: Path) -> None:
     perceiver = {"resampler_n_latents": 3, "resampler_depth": 1, "resampler_n_heads": 2, "resampler_head_dim": 8}
     text = TINY_TEXT | {"sliding_window": 24}  # shorter than most test rows

@@ -51,7 +51,10 @@ def compose(overrides: Sequence[str], base: Config | None = None) -> Config:
     name = "train"
     if base is not None:
         name = "earlier_run"
-        node = {"defaults": ["_self_", {"data": None}], **_escaped(base.model_dump(mode="json"))}
+        node = {
+            "defaults": ["_self_", {"data": None}, {"quantization": None}],
+            **_escaped(base.model_dump(mode="json")),
+        }
         ConfigStore.instance().store(name=name, node=node)
     with _explained(), _own_hydra(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         return _validated(hydra.compose(name, [_normalised(override) for override in overrides]))

@@ -22,6 +22,7 @@ from vlmexp.config.schema import Config
 from vlmexp.distributed.ranks import Ranks
 from vlmexp.model import VisionLanguageModel
 from vlmexp.training.optim import make_optimizer
+from vlmexp.training.scaling import FIRST_SCALE, LossScale
 from vlmexp.tuning.assembly import trainable_weights
 
 
@@ -29,14 +30,13 @@ class Strategy(SingleDeviceStrategy):
     """One process, and the base of the others."""
 
     shards_weights = False
-    splits_optimizer = False
+    splits_optimizer = False  # and then the ranks must make the same module calls
 
     def __init__(self, config: Config, ranks: Ranks, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device)
         self.config, self.ranks = config, ranks
         self.global_rank, self.local_rank, self.world_size = ranks.rank, ranks.placement.local_rank, ranks.size
-        # Under float16, scaled gradients overflow now and then; the scaler skips such a step.
-        self.scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
+        self.loss_scale = LossScale(FIRST_SCALE if dtype == torch.float16 else 1.0)
 
     # Getting ready
 
@@ -70,25 +70,29 @@ class Strategy(SingleDeviceStrategy):
         yield
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """`closure_loss` is this rank's part of a sum, and the libraries take the mean over ranks."""
+        """`closure_loss` is this rank's part of a sum."""
         if closure_loss.requires_grad:  # a model with no family, no image, and only its vision side training
-            self.scaler.scale(closure_loss * self.world_size).backward()
+            (closure_loss * self.loss_scale.value).backward()
         return closure_loss
+
+    @property
+    def gradient_scale(self) -> float:
+        """The libraries take the mean over ranks. Undoing that before the backward pass could overflow float16."""
+        return self.loss_scale.value / self.world_size
 
     def update(self) -> float:
         """Clip and step, unless the gradient is not finite. Return its norm before clipping."""
         weights = list(self.weights.values())
         for weight in weights:  # likewise; momentum must not depend on which rank happened to touch a weight
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        self.scaler.unscale_(self.optimizer)
         gradients = [self.local(weight.grad) for weight in weights]
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True).item()
-        norm = math.sqrt(self.ranks.sum(norm**2)[0]) if self.shards_weights else norm
+        norm = (math.sqrt(self.ranks.sum(norm**2)[0]) if self.shards_weights else norm) / self.gradient_scale
         if math.isfinite(norm):
-            if (factor := (self.config.optim.max_grad_norm or math.inf) / (norm + 1e-6)) < 1:
+            clipping = min(1, (self.config.optim.max_grad_norm or math.inf) / (norm + 1e-6))
+            if (factor := clipping / self.gradient_scale) != 1:
                 torch._foreach_mul_(gradients, factor)
             self.optimizer.step()
-        self.scaler.update()
         self.optimizer.zero_grad()
         return norm
 
@@ -133,14 +137,15 @@ class Fsdp(Strategy):
     def __init__(self, config: Config, ranks: Ranks, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(config, ranks, device, dtype)
         offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if config.strategy.offload else OffloadPolicy()
-        self.options = {"mesh": init_device_mesh(device.type, (ranks.size,)), "offload_policy": offload}
+        self.options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (ranks.size,)), "offload_policy": offload}
 
     def shard(self, layer: nn.Module) -> None:
         fully_shard(layer, **self.options)
 
     def wrap(self, model: VisionLanguageModel) -> Callable[[Batch], Tensor]:
         model.agree = self.ranks.max
-        return fully_shard(model, **self.options)
+        fully_shard(model, **self.options)
+        return model
 
     def held_share(self) -> float:
         weights = list(self.root.parameters())

@@ -32,9 +32,13 @@ def check_combination(config: Config) -> None:
         (offloads and name == "ddp", "only a sharding strategy can offload", "strategy=fsdp_offload"),
         (method == "int8" and name in SHARDS_WEIGHTS, f"{name} cannot shard int8 weights", "quantization=nf4"),
         (method == "int8" and tuning.dora, "DoRA cannot read int8 weights", "quantization=nf4"),
+        (
+            method != "none" and tuning.dora and name == "zero3",
+            "DoRA cannot read 4-bit shards of zero3",
+            "strategy=fsdp",
+        ),
         (uses_bnb_optimizer and name == "fsdp", f"{config.optim.name} cannot step FSDP's shards", "strategy=zero3"),
         (uses_bnb_optimizer and offloads, f"{config.optim.name} cannot be offloaded", "optim.name=adamw"),
-        (config.model.dtype == "float16" and is_zero, f"{name} has no float16 loss scaling here", "strategy=fsdp"),
         (tuning.init == "loftq" and method == "none", "LoftQ corrects a quantized base", "quantization=nf4"),
         (
             method != "none" and not (tuning.lora or tuning.targets),

@@ -32,7 +32,7 @@ def _import_deepspeed(device: torch.device) -> Any:
 
 
 def _require_input_gradient(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """DeepSpeed takes the gradient of a leaf's input for the end of its backward pass, and without one ends it early."""
+    """DeepSpeed ends a leaf's backward pass at the gradient of its input, and too early if there is none."""
     first, *others = inputs
     return (first.detach().requires_grad_(), *others) if torch.is_grad_enabled() and not first.requires_grad else inputs
 
@@ -82,6 +82,9 @@ class Zero(Strategy):
         self.engine, *_ = self.deepspeed.initialize(
             model=model, optimizer=self.optimizer, config=self.settings, dist_init_required=False
         )
+        # For a float32 model DeepSpeed would step on any gradient. It has the norm by the time that it calls this.
+        step = self.optimizer.step
+        vars(self.optimizer)["step"] = lambda: step() if math.isfinite(self._norm()) else None
 
     def held_share(self) -> float:
         if not self.shards_weights:
@@ -90,16 +93,20 @@ class Zero(Strategy):
         return sum(weight.ds_tensor.numel() for weight in weights) / sum(weight.ds_numel for weight in weights)
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.engine.optimizer.override_loss_scale(self.gradient_scale)  # by which it multiplies, and later divides
         self.engine.backward(closure_loss * self.world_size, scale_wrt_gas=False)
         return closure_loss
 
     def update(self) -> float:
-        """DeepSpeed steps even on a gradient that is not finite. The run then stops without saving."""
+        had_state = bool(self.optimizer.state)
         self.engine.step()
-        if not self.shards_weights and self.engine.global_steps == 1:
+        if not self.shards_weights and not had_state:
             self.engine.optimizer._relink_hp_params_optimizer_state()  # it links only the first group's by itself
-        norm = float(self.engine.get_global_grad_norm())
-        return norm if norm >= 0 else math.nan
+        return self._norm()
+
+    def _norm(self) -> float:
+        norm = float(self.engine.optimizer._global_grad_norm)
+        return norm if norm >= 0 else math.inf  # its mark for a gradient that is not finite
 
     def after_inference(self) -> None:
         if self.shards_weights:

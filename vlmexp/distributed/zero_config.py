@@ -18,10 +18,15 @@ def deepspeed_config(config: Config, stage: int, dtype: torch.dtype, width: int)
         "reduce_bucket_size": width * width,
         "stage3_prefetch_bucket_size": int(0.9 * width * width),
         "stage3_param_persistence_threshold": 10 * width,
+        # About two layers. DeepSpeed's defaults would keep a billion parameters gathered on every rank.
+        "stage3_max_live_parameters": 24 * width * width,
+        "stage3_max_reuse_distance": 24 * width * width,
     }
     for name, size in sizes.items():
         if zero.get(name, "auto") == "auto" and (stage == 3 or not name.startswith("stage3")):
             zero[name] = size
+    if stage == 1:  # it reduces once, at the end of a step, so there is nothing to overlap
+        zero["overlap_comm"] = False
     if config.strategy.offload:
         for name in ("offload_optimizer", "offload_param")[: 2 if stage == 3 else 1]:
             zero.setdefault(name, {"device": "cpu", "pin_memory": torch.cuda.is_available()})
@@ -52,7 +57,7 @@ def _take_out_what_vlmexp_decides(settings: dict[str, Any], config: Config, dtyp
             "optim.max_grad_norm",
         ),
         ("bf16.enabled", settings.pop("bf16", {}).get("enabled", "auto"), dtype == torch.bfloat16, "model.dtype"),
-        ("fp16.enabled", settings.pop("fp16", {}).get("enabled", "auto"), False, "model.dtype"),
+        ("fp16.enabled", settings.pop("fp16", {}).get("enabled", "auto"), dtype == torch.float16, "model.dtype"),
         ("optimizer.type", optimizer.get("type", "auto").lower(), "adamw", "optim.name"),
         *(
             (f"optimizer.params.{name}", optimizer.get("params", {}).get(name, "auto"), value, f"optim.{name}")

@@ -43,8 +43,10 @@ def normalised(image: Image.Image, mean: Sequence[float], std: Sequence[float]) 
     return (pixels - torch.tensor(mean)[:, None, None]) / torch.tensor(std)[:, None, None]
 
 
-def tower_output(tower: Any, pixels: Tensor) -> Tensor:
-    """The last layer's output of transformers' CLIP or SigLIP, without its final norm and pooling."""
+def layer_outputs(tower: Any, pixels: Tensor, depth: int | None = None) -> list[Tensor]:
+    """The input and then each layer's output in transformers' CLIP or SigLIP, without its final norm and pooling."""
     hidden = tower.embeddings(pixels)
-    hidden = tower.pre_layrnorm(hidden) if hasattr(tower, "pre_layrnorm") else hidden
-    return tower.encoder(inputs_embeds=hidden).last_hidden_state
+    outputs = [tower.pre_layrnorm(hidden) if hasattr(tower, "pre_layrnorm") else hidden]
+    for layer in tower.encoder.layers[:depth]:
+        outputs.append(layer(outputs[-1], None))
+    return outputs

@@ -8,7 +8,7 @@ import torch
 from huggingface_hub.dataclasses import validate_typed_dict
 from huggingface_hub.errors import StrictDataclassError
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoProcessor, PreTrainedModel
 
 from vlmexp.batch import Tensors
@@ -94,11 +94,14 @@ class TowerAndProjector(NativeFamily):
         "language": ("model.language_model", "lm_head"),
     }
 
+    def tower(self, model: PreTrainedModel, pixels: Tensor) -> Tensor:
+        """What the projector takes."""
+        with bypass(model.model, multi_modal_projector=nn.Identity()):
+            return torch.stack(list(model.model.get_image_features(pixels, return_dict=True).pooler_output))
+
     def stages(self, model: PreTrainedModel) -> list[Stage]:
         def tower(tiles: Tensors) -> Tensors:
-            with bypass(model.model, multi_modal_projector=nn.Identity()):
-                hidden = model.model.get_image_features(tiles["pixels"], return_dict=True).pooler_output
-            return {"hidden": torch.stack(list(hidden))}
+            return {"hidden": self.tower(model, tiles["pixels"])}
 
         def projector(tiles: Tensors) -> Tensors:
             return {"embeds": model.model.multi_modal_projector(tiles["hidden"])}

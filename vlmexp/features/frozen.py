@@ -12,6 +12,14 @@ from vlmexp.batch import Tensors
 from vlmexp.families.base import Family, Stage, within
 
 
+def by_shape(images: list[Tensors]) -> list[list[int]]:
+    """The indices of images whose tiles have one shape. They can share a call with nothing padded."""
+    alike = defaultdict(list)
+    for index, image in enumerate(images):
+        alike[tuple(tensor.shape[1:] for tensor in image.values())].append(index)
+    return list(alike.values())
+
+
 def run_stage(stage: Stage, images: list[Tensors], dtype: torch.dtype, device: torch.device) -> list[Tensors]:
     """In one call, for images whose tiles have the same shape."""
 
@@ -41,11 +49,9 @@ class FrozenStages:
     @torch.no_grad()
     def encode(self, images: list[Tensors]) -> list[Tensors]:
         self._unpark()
-        alike, encoded = defaultdict(list), {}
-        for index, image in enumerate(images):
-            alike[tuple(tensor.shape[1:] for tensor in image.values())].append(index)
+        encoded: dict[int, Tensors] = {}
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            for indices in alike.values():
+            for indices in by_shape(images):
                 group = [images[index] for index in indices]
                 for stage in self.stages:
                     group = run_stage(stage, group, self.dtype, self.device)

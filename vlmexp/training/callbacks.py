@@ -52,11 +52,14 @@ class Totals:
 class Recorder(Callback):
     """Writes each step to metrics.csv, the logger and the progress bar."""
 
-    def __init__(self, run: Run | None, logger: Logger | None, totals: Totals, clock: Stopwatch) -> None:
+    def __init__(
+        self, run: Run | None, logger: Logger | None, totals: Totals, total_steps: int, clock: Stopwatch
+    ) -> None:
         """Only the first rank is given the run."""
         self.logger, self.totals, self.clock = logger, totals, clock
-        self.steps = StepLog(run and run.metrics_file, totals.step)
-        self.evaluations = StepLog(run and run.evaluations_file, totals.step or -1)
+        self.steps = StepLog(run.metrics_file if run else None, totals.step)
+        # The evaluations before the first step and after the last are about to be repeated, if the run is there.
+        self.evaluations = StepLog(run.evaluations_file if run else None, min(totals.step or -1, total_steps - 1))
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self.bar = progress("Training", module.total_steps, "step", initial=self.totals.step)

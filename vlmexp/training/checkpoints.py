@@ -6,6 +6,7 @@ and random state all follow from the step number, and need no saving.
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from vlmexp.errors import VlmexpError
 from vlmexp.files import atomic, discard, write_json
 from vlmexp.runs import FORMAT_VERSION, read_versioned
 from vlmexp.training.optim import set_rates
+from vlmexp.training.scaling import LossScale
 from vlmexp.weights.stored import read_shard
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -72,7 +74,7 @@ class Checkpoints:
             if self.ranks.is_first:
                 save_file(held, folder / f"tensors-{files:05d}.safetensors")
                 updates = max((int(own["step"]) for own in strategy.optimizer.state.values()), default=0)
-                extra = {"updates": updates, "layout": self.layout, "scaler": strategy.scaler.state_dict()}
+                extra = {"updates": updates, "layout": self.layout, "loss_scale": asdict(strategy.loss_scale)}
                 write_json(folder / "state.json", {"format_version": FORMAT_VERSION, **state, **extra})
 
     def prune(self, keep_last: int, best_step: int | None) -> None:
@@ -100,8 +102,7 @@ class Checkpoints:
                 tensor.copy_(tensors[f"rank{self.ranks.rank if strategy.splits_optimizer else 0}/{key}"])
         for own in strategy.optimizer.state.values():
             own["step"] = own["step"] * 0 + state["updates"]
-        if state["scaler"]:
-            strategy.scaler.load_state_dict(state["scaler"])
+        strategy.loss_scale = LossScale(**state["loss_scale"])
 
     def load_weights(self, checkpoint: Path) -> None:
         stored, weights = read_weights(checkpoint), self.strategy.weights

@@ -44,7 +44,9 @@ def run_job(config: Config, data: Data, run: Run, placement: Placement | None, d
         ranks.connect(device)
     try:
         result = TrainingJob(config, data, run, ranks, device, name, data_seconds).execute()
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, Interrupted):  # on all ranks: wait until the first has closed its logs
+            ranks.max(0)
         if name != "single_device" and ranks.size == 1:  # with peers, this could wait for them for ever
             dist.destroy_process_group()
         raise
@@ -77,12 +79,12 @@ class TrainingJob:
             inputs = ranks.first(lambda: self._claim(stack))
             if result := ranks.first(run.result):
                 return result
-            resumed_from = self._resume()
+            resumed_from, total_steps = self._resume(), len(self.setup.schedule)
             logger = stack.enter_context(open_logger(config, run, inputs["id"]) if ranks.is_first else nullcontext())
-            self.recorder = Recorder(run if ranks.is_first else None, logger, self.totals, self.clock)
+            self.recorder = Recorder(run if ranks.is_first else None, logger, self.totals, total_steps, self.clock)
             if config.eval.before and not resumed_from:
                 self.totals.metrics_before = self._evaluate("val").metrics
-            if resumed_from < len(self.setup.schedule):
+            if resumed_from < total_steps:
                 self._fit()
             ranks.first(self._save_weights)
             train_seconds = self.clock.seconds
@@ -146,7 +148,6 @@ class TrainingJob:
             module = FineTuning(setup.strategy, setup.features, config, len(setup.schedule))
             trainer.fit(module, StepData(setup.examples, setup.schedule, setup.features, setup.filler, config, step))
         if milestones.signal:
-            self.ranks.max(0)  # the first rank has finished writing
             message = f"Stopped and saved after step {self.totals.step}. The same command resumes."
             raise Interrupted(milestones.signal, message)
 

@@ -41,7 +41,8 @@ class FineTuning(LightningModule):
         norm = strategy.update()
 
         (loss,) = ranks.sum(own_loss.item())
-        if not math.isfinite(loss) or not (math.isfinite(norm) or strategy.scaler.is_enabled()):
+        was_skipped = strategy.loss_scale.record(math.isfinite(norm))
+        if not math.isfinite(loss) or not (math.isfinite(norm) or was_skipped):
             rows = ", ".join(example.conversation.origin for example in step.examples)
             raise VlmexpError(
                 f"The loss or its gradient is not finite at step {step.number}, so training stopped, and the "

@@ -29,7 +29,7 @@ from vlmexp.families import open_family
 from vlmexp.families.base import Family, within
 from vlmexp.features.source import FeatureSource
 from vlmexp.features.store import Cache
-from vlmexp.hardware import pick_dtype
+from vlmexp.hardware import pick_dtype, return_freed_memory
 from vlmexp.inference import VLM
 from vlmexp.model import VisionLanguageModel
 from vlmexp.runs import Run
@@ -81,6 +81,8 @@ def set_up(
 
     with clock.paused():
         strategy = _make_strategy(strategy_name, config, ranks, device, dtype, family)
+        if strategy.shards_weights and (device.type == "cpu" or config.strategy.offload):
+            return_freed_memory()
         tuned = assemble(family, config, dtype, device, strategy.shard)
         model = _configure(tuned, config, chat)
         strategy.prepare(model)
@@ -98,7 +100,7 @@ def set_up(
     if model.tuned_stages and model.needs_every_gradient:
         model.spare_image()  # while the frozen stages are at hand
     features.prepare([examples[row] for row in schedule.rows_used()], evaluator.examples)
-    vlm = VLM(model, config, features, chat, filler if model.agree == ranks.max else None)
+    vlm = VLM(model, config, features, chat, filler if strategy.splits_optimizer else None)
     return Setup(tuned, strategy, features, vlm, examples, schedule, evaluator, filler, warm_start, held_share)
 
 
@@ -118,16 +120,19 @@ def _configure(tuned: Tuned, config: Config, chat: ChatEncoder) -> VisionLanguag
         checkpoint_activations(model)
     is_half_on_cuda = model.device.type == "cuda" and model.compute_dtype != torch.float32
     if config.trainer.flash_attention and is_half_on_cuda and is_flash_attn_2_available():
-        # It takes no tree mask, so of a family's model only the tower can use it.
-        tower = getattr(model.net.config, "vision_config", None)
-        for module in model.net.modules():
-            if getattr(module, "_supports_flash_attn", False) and (
-                module.config is tower or not model.family.stages(model.net)
-            ):
-                module.config._attn_implementation = "flash_attention_2"
+        _use_flash_attention(model)
     is_quantized = any(within(path, list(model.frozen.modules)) for path in tuned.selection.quantized)
     model.frozen.separate(None if is_quantized else tuned.stored.read)
     return model.train()
+
+
+def _use_flash_attention(model: VisionLanguageModel) -> None:
+    """It takes no tree mask, so on the fast path only the tower can use it."""
+    tower = getattr(model.net.config, "vision_config", None)
+    for module in model.net.modules():
+        config = getattr(module, "config", None)
+        if getattr(module, "_supports_flash_attn", False) and (config is tower or model.family.packing == "padded"):
+            config._attn_implementation = "flash_attention_2"  # type: ignore[union-attr]
 
 
 def _find_warm_start(config: Config) -> Path:

@@ -48,8 +48,8 @@ def save_adapter(
     if taken_from_base:
         resize_rank(config, 2 * lora.r)
     names = aliases(net)
-    rows = {}
-    others = {}
+    rows: dict[str, Tensor] = {}
+    others: dict[str, Tensor] = {}
     for name, weight in weights.items():
         if name.endswith(ROWS):
             rows |= {alias.removesuffix(".weight"): weight for alias in names[name.removesuffix(ROWS) + "weight"]}

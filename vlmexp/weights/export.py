@@ -3,7 +3,7 @@
 import copy
 import gc
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from vlmexp.chat import ChatEncoder
 from vlmexp.checkpoint import Checkpoint
-from vlmexp.config.schema import Config, ModelConfig
+from vlmexp.config.schema import Config, ModelConfig, QuantizationConfig
 from vlmexp.console import say
 from vlmexp.data.packing import pack
 from vlmexp.data.probes import probe_conversations
@@ -117,9 +117,9 @@ def export_adapter(run: Run, config: Config, target: Path) -> None:
 def _sources(run: Run, config: Config) -> tuple[Source, Source]:
     trained = Source.find(str(run.folder), config.model)
     if trained.adapter:
-        return trained, replace(trained, adapter=None)
+        return trained, Source(trained.family, None, QuantizationConfig())
     base = Checkpoint.open(str(config.model.path), run.inputs().get("model_revision"))
-    return trained, Source(open_family(base, config.model), None)
+    return trained, Source(open_family(base, config.model), None, QuantizationConfig())
 
 
 def _updates(model: VisionLanguageModel, replaced: Iterable[str] | None) -> dict[str, Callable[[], Tensor]]:

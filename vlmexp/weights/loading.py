@@ -13,6 +13,7 @@ from vlmexp.chat import ChatEncoder
 from vlmexp.checkpoint import Checkpoint
 from vlmexp.checks import check_generic_model
 from vlmexp.config.schema import ModelConfig, QuantizationConfig, TuningConfig
+from vlmexp.errors import VlmexpError
 from vlmexp.families import open_family
 from vlmexp.families.base import Family
 from vlmexp.hardware import pick_device, pick_dtype
@@ -30,9 +31,11 @@ class Source:
 
     family: Family  # of the checkpoint to be loaded
     adapter: Path | None
+    quantization: QuantizationConfig
 
     @classmethod
-    def find(cls, path: str, settings: ModelConfig) -> "Source":
+    def find(cls, path: str, settings: ModelConfig, quantization: QuantizationConfig | None = None) -> "Source":
+        """An adapter that was trained on a quantized base gets that base again."""
         libraries.settle()
         base_path, revision = None, settings.revision
         if (run := Run(path)).config_file.is_file() and not (run.folder / "config.json").exists():
@@ -40,23 +43,30 @@ class Source:
             path, base_path = str(run.weights()), run.config().model.path
         folder = Path(path).expanduser()
         if not (folder / CONFIG_NAME).is_file():
-            return cls(open_family(Checkpoint.open(path, revision), settings), None)
+            return cls(
+                open_family(Checkpoint.open(path, revision), settings), None, quantization or QuantizationConfig()
+            )
         adapter, _ = read_adapter(folder)
         base = Checkpoint.open(base_path or str(adapter.base_model_name_or_path), adapter.revision)
-        return cls(open_family(base.with_settings_from(folder), settings), folder)
+        base = base.with_settings_from(folder)
+        if trained_on := base.settings.get("quantization"):
+            if quantization not in (None, QuantizationConfig(**trained_on)):
+                raise VlmexpError(f"{folder} fits only the quantized base that it was trained on: {trained_on}.")
+            quantization = QuantizationConfig(**trained_on)
+        return cls(open_family(base, settings), folder, quantization or QuantizationConfig())
 
     def load(
         self, dtype: torch.dtype, device: torch.device, dense: bool = False
     ) -> tuple[VisionLanguageModel, list[str]]:
         """The model, and the names of the weights that are not the checkpoint's, LoRA aside.
 
-        An adapter that was trained on a quantized base gets that base again; with `dense`, dequantized.
+        With `dense`, what is to be quantized is dequantized again.
         """
         stored = StoredModel(self.family)
         stored.make_buffers(dtype)
         net, changed = stored.net, []
         lora, tensors = read_adapter(self.adapter) if self.adapter else (None, {})
-        if lora and self.family.checkpoint.settings.get("quantization"):
+        if self.quantization.method != "none":
             changed = self._quantize(stored, lora, tensors, dtype, device, dense)
         for name, weight in net.named_parameters():
             if name not in changed:
@@ -77,23 +87,22 @@ class Source:
         device: torch.device,
         dense: bool,
     ) -> list[str]:
-        net, settings = stored.net, self.family.checkpoint.settings
-        quantization = QuantizationConfig(**settings["quantization"])
-        whole = TuningConfig(full=lora.modules_to_save or [], targets="all-linear")
-        paths = select(self.family, net, whole, quantization).quantized
-        rank, offsets = lora.r // 2, {}
-        if settings.get("pissa"):  # the second half of each adapter was added to the base before that was quantized
-            resize_rank(lora, rank)
+        net, quantization = stored.net, self.quantization
+        whole = TuningConfig(full=(lora and lora.modules_to_save) or [], targets="all-linear")
+        paths, offsets = select(self.family, net, whole, quantization).quantized, {}
+        # With PiSSA, the second half of each adapter was added to the base before that was quantized.
+        if self.family.checkpoint.settings.get("pissa"):
+            resize_rank(lora, rank := lora.r // 2)
+            scale = lora.lora_alpha / (rank**0.5 if lora.use_rslora else rank)
             for path in [name.removesuffix(".lora_A.weight") for name in tensors if name.endswith(".lora_A.weight")]:
                 tensors[f"{path}.lora_A.weight"], down = tensors[f"{path}.lora_A.weight"].split(rank)
                 tensors[f"{path}.lora_B.weight"], up = tensors[f"{path}.lora_B.weight"].split(rank, 1)
-                offsets[path] = down, up
-        scale = lora.lora_alpha / (lora.r**0.5 if lora.use_rslora else lora.r)
+                offsets[path] = down, scale * up
         for path in dict.fromkeys([*paths, *offsets]):
             layer: Any = net.get_submodule(path)
             weight = stored.read([f"{path}.weight"])[f"{path}.weight"].to(device, torch.float32)
             if path in offsets:
-                weight = weight + scale * offsets[path][1].to(device) @ offsets[path][0].to(device)
+                weight = weight + offsets[path][1].to(device) @ offsets[path][0].to(device)
             if path in paths and not dense:
                 net.set_submodule(path, quantize(weight, layer.bias, quantization, dtype))
             else:
@@ -103,9 +112,11 @@ class Source:
         return [f"{path}.weight" for path in dict.fromkeys([*paths, *offsets])]
 
 
-def load_model(path: str, settings: ModelConfig, device: str) -> VisionLanguageModel:
+def load_model(
+    path: str, settings: ModelConfig, device: str, quantization: QuantizationConfig | None = None
+) -> VisionLanguageModel:
     target = pick_device(device)
-    model, _ = Source.find(path, settings).load(pick_dtype(settings.dtype, target), target)
+    model, _ = Source.find(path, settings, quantization).load(pick_dtype(settings.dtype, target), target)
     if model.family.packing == "padded":
         check_generic_model(model, ChatEncoder(model.family))
     return model

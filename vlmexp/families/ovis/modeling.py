@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from vlmexp.families.blocks import merge_blocks, tower_output
+from vlmexp.families.blocks import layer_outputs, merge_blocks
 from vlmexp.families.ovis.aimv2 import Aimv2
 from vlmexp.families.ported import native_config
 
@@ -64,7 +64,7 @@ class VisualTokenizer(nn.Module):
         self.head = nn.Sequential(scores, nn.LayerNorm(words))
 
     def encode(self, pixels: Tensor) -> Tensor:
-        hidden = self.backbone(pixels) if isinstance(self.backbone, Aimv2) else tower_output(self.backbone, pixels)
+        hidden = self.backbone(pixels) if isinstance(self.backbone, Aimv2) else layer_outputs(self.backbone, pixels)[-1]
         hidden = hidden[:, 1:] if self.config.drop_cls_token else hidden
         return merge_blocks(hidden, self.config.hidden_stride) if self.config.hidden_stride > 1 else hidden
 

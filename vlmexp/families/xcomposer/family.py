@@ -14,7 +14,7 @@ from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from vlmexp.batch import Batch, Tensors
 from vlmexp.config.schema import Section, Share
 from vlmexp.families.base import Stage
-from vlmexp.families.blocks import merge_blocks, normalised, tower_output
+from vlmexp.families.blocks import layer_outputs, merge_blocks, normalised
 from vlmexp.families.ported import PortedFamily, turns
 from vlmexp.families.xcomposer.modeling import XComposerConfig, XComposerModel
 from vlmexp.images import ImageRef
@@ -86,7 +86,7 @@ class XComposer(PortedFamily):
 
     def stages(self, model: PreTrainedModel) -> list[Stage]:
         def tower(tiles: Tensors) -> Tensors:
-            return {"hidden": merge_blocks(tower_output(model.vit.vision_tower, tiles["pixels"])[:, 1:], 2)}
+            return {"hidden": merge_blocks(layer_outputs(model.vit.vision_tower, tiles["pixels"])[-1][:, 1:], 2)}
 
         def connector(tiles: Tensors) -> Tensors:
             separators = model.separators().to(tiles["hidden"].dtype).expand(len(tiles["hidden"]), -1, -1)
