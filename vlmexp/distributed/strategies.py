@@ -24,6 +24,7 @@ from vlmexp.model import VisionLanguageModel
 from vlmexp.training.optim import make_optimizer
 from vlmexp.training.scaling import FIRST_SCALE, LossScale
 from vlmexp.tuning.assembly import trainable_weights
+from vlmexp.tuning.quantization import store_as_floats
 
 
 class Strategy(SingleDeviceStrategy):
@@ -140,11 +141,12 @@ class Fsdp(Strategy):
         self.options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (ranks.size,)), "offload_policy": offload}
 
     def shard(self, layer: nn.Module) -> None:
+        store_as_floats(layer)
         fully_shard(layer, **self.options)
 
     def wrap(self, model: VisionLanguageModel) -> Callable[[Batch], Tensor]:
         model.agree = self.ranks.max
-        fully_shard(model, **self.options)
+        self.shard(model)
         return model
 
     def held_share(self) -> float:

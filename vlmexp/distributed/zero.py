@@ -7,6 +7,7 @@ train stay float32, and the root model applies autocast, exactly as in one proce
 import logging
 import math
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ from vlmexp.model import VisionLanguageModel
 def _import_deepspeed(device: torch.device) -> Any:
     os.environ["DS_ACCELERATOR"] = device.type
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # its use of PyTorch
     import deepspeed
 
     # On a CPU its first use would spend a minute compiling a shared-memory kernel.

@@ -20,8 +20,7 @@ def quantize(weight: Tensor, bias: nn.Parameter | None, settings: QuantizationCo
         layer = bnb.nn.Linear8bitLt(inputs, outputs, False, False, INT8_OUTLIER_THRESHOLD, device="meta")
         layer.weight = bnb.nn.Int8Params(weight.float().cpu(), requires_grad=False).to(weight.device)
     else:
-        # Bytes are the one storage type that no sharding library casts.
-        options = {"compress_statistics": settings.double, "quant_type": settings.method, "quant_storage": torch.uint8}
+        options = {"compress_statistics": settings.double, "quant_type": settings.method}
         layer = bnb.nn.Linear4bit(inputs, outputs, False, dtype, device="meta", **options)
         layer.weight = bnb.nn.Params4bit(weight.float(), requires_grad=False, module=layer, **options).to(weight.device)
         layer.quant_state.dtype = dtype
@@ -43,6 +42,15 @@ def dequantized(layer: Any) -> Tensor:
         return bnb.functional.dequantize_4bit(layer.weight.data, state)
     finally:
         state.dtype = dtype
+
+
+def store_as_floats(module: nn.Module) -> None:
+    """Relabel packed 4-bit weights, bit for bit. FSDP cannot shard integers in PyTorch 2.11, and here casts nothing."""
+    layer: Any
+    for layer in module.modules():
+        if hasattr(layer, "quant_storage") and layer.weight.dtype == torch.uint8:
+            layer.weight.data = layer.weight.data.view(-1).view(torch.bfloat16).view(-1, 1)
+            layer.quant_storage = layer.weight.quant_storage = torch.bfloat16
 
 
 def peft_flags(settings: QuantizationConfig) -> dict[str, bool]:
