@@ -9,7 +9,7 @@ from vlmexp.config.schema import Config
 from vlmexp.console import say, table
 from vlmexp.conversation import Conversation
 from vlmexp.data.splits import Data, read_data
-from vlmexp.distributed.placement import Placement
+from vlmexp.distributed.placement import Placement, is_first_rank
 from vlmexp.distributed.support import check_combination
 from vlmexp.errors import VlmexpError
 from vlmexp.evaluation.display import format_result
@@ -29,7 +29,7 @@ def train(config: Config) -> dict[str, Any]:
     folder = Path(config.output_dir or Path("outputs") / run_name(config)).absolute()
     config = config.model_copy(update={"output_dir": str(folder)})
     result = train_here(config, may_launch=True)
-    if (Placement.detect() or Placement()).rank == 0:
+    if is_first_rank():
         print(format_result(result))
     return result
 

@@ -5,16 +5,11 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from vlmexp.distributed.placement import Placement
-
-
-def _speaks() -> bool:
-    """Of several ranks, only the first."""
-    return (Placement.detect() or Placement()).rank == 0
+from vlmexp.distributed.placement import is_first_rank
 
 
 def say(text: str) -> None:
-    if _speaks():
+    if is_first_rank():
         tqdm.write(text, file=sys.stderr)
 
 
@@ -29,7 +24,7 @@ def progress(title: str, total: int, unit: str, initial: int = 0) -> tqdm:
         delay=1.0,
         mininterval=interval,
         smoothing=0.1,
-        disable=not _speaks(),
+        disable=not is_first_rank(),
     )
 
 

@@ -16,6 +16,7 @@ from vlmexp.attention import Attention, TreeAttention, decoder_arguments
 from vlmexp.batch import Batch, Tensors
 from vlmexp.families.base import Family, Stage
 from vlmexp.features.frozen import FrozenStages, by_shape, run_stage
+from vlmexp.hardware import autocast
 from vlmexp.loss import count_chunks, target_losses
 
 
@@ -66,7 +67,7 @@ class VisionLanguageModel(nn.Module):
         return self
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)
+        return autocast(self.device, self.compute_dtype)
 
     def _is_tuned(self, stage: Stage) -> bool:
         return any(

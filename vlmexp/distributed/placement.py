@@ -22,3 +22,8 @@ class Placement:
             nodes = int(variables.get("SLURM_STEP_NUM_NODES", 1))
             return cls(int(variables["SLURM_PROCID"]), tasks, int(variables["SLURM_LOCALID"]), -(-tasks // nodes))
         return None
+
+
+def is_first_rank() -> bool:
+    """Of several ranks, only the first prints."""
+    return (Placement.detect() or Placement()).rank == 0

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from vlmexp.batch import Tensors
 from vlmexp.families.base import Family, Stage, within
+from vlmexp.hardware import autocast
 
 
 def by_shape(images: list[Tensors]) -> list[list[int]]:
@@ -50,7 +51,7 @@ class FrozenStages:
     def encode(self, images: list[Tensors]) -> list[Tensors]:
         self._unpark()
         encoded: dict[int, Tensors] = {}
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+        with autocast(self.device, self.dtype):
             for indices in by_shape(images):
                 group = [images[index] for index in indices]
                 for stage in self.stages:

@@ -26,6 +26,10 @@ def lora_config(tuning: TuningConfig, targets: list[str]) -> LoraConfig:
     )
 
 
+def lora_scale(config: LoraConfig) -> float:
+    return config.lora_alpha / (math.sqrt(config.r) if config.use_rslora else config.r)
+
+
 @torch.no_grad()
 def adapt(
     path: str,
@@ -40,7 +44,8 @@ def adapt(
     They follow from the seed and the path, so they are the same on every rank and under every strategy.
     """
     weight, dtype = weight.float(), layer.weight.dtype
-    scale = tuning.alpha / (math.sqrt(tuning.r) if tuning.rslora else tuning.r)
+    config = lora_config(tuning, ["layer"])
+    scale = lora_scale(config)
     down, up = _random_factors(weight, tuning, xxhash.xxh32_intdigest(path.encode(), seed))
     if tuning.init == "pissa":  # the adapter takes over the weight's principal part
         down, up = _principal_factors(weight, down, up, scale)
@@ -53,7 +58,7 @@ def adapt(
 
     holder = nn.ModuleDict({"layer": base})
     vars(holder).update(peft_flags(quantization or QuantizationConfig()))
-    inject_adapter_in_model(lora_config(tuning, ["layer"]), holder)
+    inject_adapter_in_model(config, holder)
     fuse_adapters(holder)
     adapted: Any = holder["layer"]
     adapted.lora_A["default"].weight.data, adapted.lora_B["default"].weight.data = down.clone(), up.clone()

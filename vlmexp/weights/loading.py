@@ -19,6 +19,7 @@ from vlmexp.families.base import Family
 from vlmexp.hardware import pick_device, pick_dtype
 from vlmexp.model import VisionLanguageModel
 from vlmexp.runs import Run
+from vlmexp.tuning.layers import lora_scale
 from vlmexp.tuning.quantization import dequantized, peft_flags, quantize
 from vlmexp.tuning.selection import select
 from vlmexp.weights.adapters import attach_adapter, read_adapter, resize_rank
@@ -93,7 +94,7 @@ class Source:
         # With PiSSA, the second half of each adapter was added to the base before that was quantized.
         if self.family.checkpoint.settings.get("pissa"):
             resize_rank(lora, rank := lora.r // 2)
-            scale = lora.lora_alpha / (rank**0.5 if lora.use_rslora else rank)
+            scale = lora_scale(lora)
             for path in [name.removesuffix(".lora_A.weight") for name in tensors if name.endswith(".lora_A.weight")]:
                 tensors[f"{path}.lora_A.weight"], down = tensors[f"{path}.lora_A.weight"].split(rank)
                 tensors[f"{path}.lora_B.weight"], up = tensors[f"{path}.lora_B.weight"].split(rank, 1)
