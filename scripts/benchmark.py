@@ -10,13 +10,9 @@ which leaves out model loading and includes reading the data, the checks, fillin
 
 import argparse
 import json
-import multiprocessing
 import platform
 import sys
 import tempfile
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from itertools import islice
@@ -24,9 +20,10 @@ from pathlib import Path
 from typing import Any
 
 from contenders import Measurement, Workload, run_trl, run_vlmexp
-from vlmexp.console import say, table
+from processes import alone
+from vlmexp.console import table
 from vlmexp.data.invoices import QUESTIONS, invoice_rows
-from vlmexp.data.sources import read_conversations
+from vlmexp.data.splits import read_conversations
 from vlmexp.files import json_lines, write_json
 from vlmexp.threads import default_workers
 
@@ -135,18 +132,6 @@ def build_random(name: str, folder: Path) -> str:
     if name not in known:
         sys.exit(f"--random takes one of: {', '.join(known)}")
     return str(random_models.build(name, folder, torch.bfloat16, "cuda" if torch.cuda.is_available() else "cpu"))
-
-
-def alone(work: Callable[..., Any], *arguments: Any) -> Any:
-    say(f"== {work.__name__}")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_quietly, work, *arguments).result()
-
-
-def _quietly(work: Callable[..., Any], *arguments: Any) -> Any:
-    multiprocessing.set_start_method(None, force=True)  # loader workers are to start as they would for a user
-    with redirect_stdout(sys.stderr):
-        return work(*arguments)
 
 
 if __name__ == "__main__":

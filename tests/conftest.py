@@ -27,6 +27,7 @@ def own_folders(tmp_path, monkeypatch):
 
     monkeypatch.setenv("HF_HOME", HF_HOME)
     monkeypatch.setenv("XDG_CACHE_HOME", os.fspath(tmp_path / "user-cache"))
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets-cache")
     monkeypatch.chdir(tmp_path)
 
 

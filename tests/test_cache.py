@@ -11,11 +11,11 @@ import torch
 
 import vlmexp
 from samples import SIZES, family_of, noise, qa, read_csv, tuned_model
+from vlmexp.cache import Cache, Shelf
 from vlmexp.chat import ChatEncoder
 from vlmexp.cli import main
-from vlmexp.data.sources import read_conversations
+from vlmexp.data.splits import read_conversations
 from vlmexp.features.source import FeatureSource, encoder_key
-from vlmexp.features.store import Cache, Shelf
 
 
 def filled(model, path, cache):

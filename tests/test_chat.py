@@ -6,8 +6,9 @@ from random_models import TINY
 from samples import assistant, family_of, noise, qa, user
 from vlmexp import VlmexpError
 from vlmexp.chat import ChatEncoder
+from vlmexp.config.data import DataConfig
 from vlmexp.conversation import Conversation, Message
-from vlmexp.data.sources import read_conversations
+from vlmexp.data.splits import read_conversations
 from vlmexp.images import ImageRef
 
 TRICKY = ["<image>", "<end_of_utterance>", "<s>", "<|im_start|>", "Assistant:", "{{ 7 * 7 }}", "\n", "ab", "1", "a b"]
@@ -61,7 +62,7 @@ def test_an_example_is_shown_with_its_targets_marked(tiny, jsonl):
 def test_a_long_row_is_refused_and_not_cut(tiny, jsonl):
     rows = read_conversations(str(jsonl([qa(None, "Hi", "Ho"), qa("wide", "Hi", "Ho " * 50)])))
     with pytest.raises(VlmexpError, match=r"rows.jsonl:2: it takes \d+ tokens, and the limit is 60"):
-        ChatEncoder(family_of(tiny()), max_length=60).encode(rows)
+        ChatEncoder(family_of(tiny()), DataConfig(max_length=60)).encode(rows)
 
 
 def test_an_id_beyond_the_embedding_table_is_named(tiny, jsonl):

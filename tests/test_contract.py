@@ -12,14 +12,14 @@ from plain import as_chat, plain_for
 from random_models import TINY
 from samples import family_of, relative_error, tensor_layout, tuned_model
 from vlmexp import attention, loss
+from vlmexp.cache import Cache
 from vlmexp.chat import ChatEncoder
 from vlmexp.cli import main
 from vlmexp.data.packing import pack
-from vlmexp.data.sources import read_conversations
+from vlmexp.data.splits import read_conversations
 from vlmexp.evaluation.generation import generate
 from vlmexp.families.base import within
 from vlmexp.features.source import FeatureSource
-from vlmexp.features.store import Cache
 from vlmexp.tuning.assembly import checkpoint_activations
 
 ALL_PARTS = ["vision", "connector", "language"]

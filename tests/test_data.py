@@ -1,14 +1,10 @@
-import io
 import json
 
-import numpy as np
 import pytest
-from PIL import ExifTags, Image
 
-from samples import assistant, noise, qa, user
+from samples import assistant, qa, user
 from vlmexp import VlmexpError
-from vlmexp.data.sources import read_conversations
-from vlmexp.images import ImageRef
+from vlmexp.data.splits import read_conversations
 
 
 def contents(path):
@@ -53,7 +49,7 @@ def test_a_file_saved_on_windows_with_numbers_for_answers(tmp_path):
     (tmp_path / "rows.jsonl").write_bytes(text.encode())
     first, second = read_conversations("rows.jsonl")
     assert (first.messages[0].text, first.references) == ("Größe\u2028?", ("1.50",))
-    assert (second.origin, second.references) == ("rows.jsonl:3", ("7", "007"))
+    assert (second.origin, second.references) == (f"{tmp_path}/rows.jsonl:3", ("7", "007"))
 
 
 FAULTS = [
@@ -64,13 +60,18 @@ FAULTS = [
     (qa("wide", "?", None), "it ends without an answer"),
     (qa("wide", "?", {"text": "a"}), "'answer' must be text"),
     (qa(None, "\ud83d", "a"), "half of a surrogate pair"),
-    ({"query": "?"}, "neither 'messages' nor 'question'; its fields are 'query'"),
+    ({"frage": "?"}, "neither 'messages' nor 'question'; its fields are 'frage'"),
     ({"messages": [{"role": "asistant", "content": "a"}]}, "Did you mean 'assistant'?"),
     ({"messages": [user("?"), assistant("")]}, "message 2 (assistant) is empty"),
     ({"messages": [assistant("a")]}, "a user message must come before"),
     ({"image": "wide.png", "messages": [user("?"), assistant("<image>")]}, "an answer with an image"),
     ({**qa(None, "?", "a"), "videos": ["a.mp4"]}, "video and audio are not supported"),
     ({"messages": [user([{"type": "audio"}]), assistant("a")]}, "video and audio are not supported"),
+    ({"question": "?", "answer": "a", "photo": "wide.png"}, "'photo' looks like one. Set data.columns.image='photo'"),
+    ({"question": "?" * 2_000_000, "answer": "a"}, "2,000,001 characters of text, and the limit is 2,000,000"),
+    ({"conversations": [{"from": "human", "value": "?"}, {"from": "observation", "value": "a"}]}, "unknown role"),
+    ({"messages": [user("?"), assistant("a") | {"weight": 0}]}, "last answer is marked as not to be trained"),
+    ({"query": {"en": "?", "de": "?"}, "answers": ["a"]}, "data.columns.question=query.en"),
     (["a"], "a row must be an object"),
 ]
 
@@ -82,7 +83,7 @@ def test_all_faults_are_reported_at_once_by_row(jsonl):
         read_conversations(str(path))
     causes = [*(cause for _, cause in FAULTS), "not a whole JSON object"]
     for number, (fault, cause) in enumerate(zip(raised.value.faults, causes, strict=True), 2):
-        assert fault.startswith(f"{path}:{number}: ") and cause in fault
+        assert fault.origin == f"{path}:{number}" and cause in fault.cause
 
 
 @pytest.mark.parametrize(
@@ -92,32 +93,3 @@ def test_unusable_files(tmp_path, content, message):
     (tmp_path / "rows.jsonl").write_bytes(content)
     with pytest.raises(VlmexpError, match=message):
         read_conversations("rows.jsonl")
-
-
-def saved(image, format="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, format, **options)
-    return ImageRef.of(file.getvalue())
-
-
-@pytest.mark.parametrize("format", ["PNG", "JPEG", "TIFF", "WEBP"])
-def test_exif_orientation_is_applied_to_size_and_pixels(format):
-    upright, exif = noise((64, 32), 0), Image.Exif()
-    exif[ExifTags.Base.Orientation] = 6
-    image = saved(upright.transpose(Image.Transpose.ROTATE_90), format, exif=exif)
-    assert image.size == image.decode().size == upright.size
-    assert np.abs(np.asarray(image.decode(), dtype=float) - np.asarray(upright)).mean() < 15
-
-
-@pytest.mark.parametrize(
-    ("image", "format", "colour"),
-    [
-        (Image.new("RGBA", (2, 2), (0, 0, 0, 0)), "PNG", (255, 255, 255)),
-        (Image.new("LA", (2, 2), (0, 0)), "PNG", (255, 255, 255)),
-        (Image.new("L", (2, 2), 90), "PNG", (90, 90, 90)),
-        (Image.new("I;16", (2, 2), 0x8000), "PNG", (128, 128, 128)),
-        (Image.new("CMYK", (2, 2), (255, 0, 0, 0)), "TIFF", (0, 255, 255)),
-    ],
-)
-def test_images_come_out_as_a_person_sees_them(image, format, colour):
-    assert saved(image, format).decode().getpixel((0, 0)) == colour

@@ -19,7 +19,7 @@ from runs import EXPOSING, assert_same_run, start, trained_weights, wait_for_ste
 from samples import ROWS, SIZES, error_of, family_of, qa, read_csv
 from vlmexp.chat import ChatEncoder
 from vlmexp.cli import main
-from vlmexp.data.sources import read_conversations
+from vlmexp.data.splits import read_conversations
 from vlmexp.distributed.balance import balance
 from vlmexp.distributed.placement import Placement
 

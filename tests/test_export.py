@@ -19,7 +19,7 @@ from parity import fast_step
 from plain import plain_for
 from samples import error_of, relative_error, tensor_layout
 from vlmexp.cli import main
-from vlmexp.data.sources import read_conversations
+from vlmexp.data.splits import read_conversations
 from vlmexp.files import edit_json
 from vlmexp.weights import export
 

@@ -13,7 +13,7 @@ from plain import Plain
 from samples import assistant, error_of, family_of, qa, read_jsonl, relative_error, tensor_layout, tuned_model, user
 from vlmexp.chat import ChatEncoder
 from vlmexp.cli import main
-from vlmexp.data.sources import read_conversations
+from vlmexp.data.splits import read_conversations
 from vlmexp.families.merge import merge
 from vlmexp.files import edit_json
 

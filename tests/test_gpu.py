@@ -7,8 +7,8 @@ from plain import plain_for
 from random_models import TINY
 from runs import EXPOSING, assert_same_run
 from samples import family_of, tuned_model
-from vlmexp.data.sources import read_conversations
-from vlmexp.features.store import Cache
+from vlmexp.cache import Cache
+from vlmexp.data.splits import read_conversations
 
 pytestmark = pytest.mark.gpu
 

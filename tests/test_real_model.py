@@ -5,11 +5,11 @@ import vlmexp
 from parity import assert_same_step, fast_step, plain_step
 from plain import Plain
 from samples import assistant, family_of, qa, read_jsonl, tuned_model, user
+from vlmexp.cache import Cache
 from vlmexp.chat import ChatEncoder
 from vlmexp.cli import main
 from vlmexp.data.invoices import invoice_rows
-from vlmexp.data.sources import read_conversations
-from vlmexp.features.store import Cache
+from vlmexp.data.splits import read_conversations
 from vlmexp.inference import VLM
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 
 from samples import family_of, fresh_model
 from vlmexp.chat import ChatEncoder
+from vlmexp.data.image_fields import ImageOpener
 from vlmexp.data.packing import pack
 from vlmexp.data.rows import parse_row
-from vlmexp.data.sources import ImageOpener
 from vlmexp.evaluation.generation import generate
 from vlmexp.features.source import FeatureSource
 from vlmexp.files import edit_json

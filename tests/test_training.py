@@ -9,8 +9,9 @@ import vlmexp
 from plain import Plain
 from samples import ROWS, family_of, fresh_model, qa, read_csv, read_jsonl, relative_error
 from vlmexp.cli import main
+from vlmexp.config.data import DataConfig
 from vlmexp.data.schedule import Schedule
-from vlmexp.data.sources import read_conversations
+from vlmexp.data.splits import read_conversations, read_data
 from vlmexp.runs import Run
 
 
@@ -47,7 +48,11 @@ def test_a_run_equals_a_plain_training_loop(tiny, samples, quick, tmp_path, exec
     optimizer = torch.optim.AdamW(weights, 0.5, betas=(0.8, 0.9), eps=1, weight_decay=0.01)
     decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_iters=6)
     logged = read_csv(tmp_path / "run/metrics.csv")
-    for step, row in zip(Schedule(conversations, 5, 3, 4, max_epochs=2).steps(), logged, strict=True):
+    for step, row in zip(
+        Schedule(read_data(DataConfig(train=str(samples), val=None)).train.first_images, 5, 3, 4, max_epochs=2).steps(),
+        logged,
+        strict=True,
+    ):
         loss, _ = plain.backward([conversations[index] for index in step.rows])
         norm = torch.nn.utils.clip_grad_norm_(weights, 2).item()
         assert [row["step"], row["train/loss"], row["train/grad_norm"]] == pytest.approx(

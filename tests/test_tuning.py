@@ -14,7 +14,7 @@ from plain import Plain
 from samples import error_of, family_of, fresh_model, relative_error, tensor_layout, tuned_model
 from vlmexp.cli import main
 from vlmexp.config.compose import compose
-from vlmexp.data.sources import read_conversations
+from vlmexp.data.splits import read_conversations
 from vlmexp.tuning.assembly import assemble, trainable_weights
 
 

@@ -18,13 +18,15 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 def load(path: str | os.PathLike[str], dtype: Any = "auto", device: str = "auto", **processor_options: Any) -> "VLM":
     """Open a run folder, an adapter or checkpoint folder, or a hub id."""
-    from vlmexp.config.schema import ModelConfig, validate_section
+    from vlmexp.config.schema import ModelConfig
+    from vlmexp.config.section import validate_section
     from vlmexp.inference import VLM
-    from vlmexp.weights.loading import load_model
+    from vlmexp.weights.loading import Source
 
     given = {"dtype": str(dtype).removeprefix("torch."), "processor": processor_options}
     given |= {name: processor_options.pop(name) for name in ("options", "chat_template") if name in processor_options}
-    return VLM(load_model(os.fspath(path), validate_section(ModelConfig, given, "model"), device))
+    settings = validate_section(ModelConfig, given, "model")
+    return VLM(Source.find(os.fspath(path), settings).load_for_inference(settings.dtype, device))
 
 
 def train(overrides: Sequence[str] = ()) -> dict[str, Any]:

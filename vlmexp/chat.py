@@ -1,21 +1,28 @@
 """Conversations to tokens: the family's chat template, image tokens, and which tokens are targets."""
 
+import inspect
 import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from importlib.metadata import version
+from itertools import groupby
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from jinja2 import TemplateError
 from tokenizers import Encoding, Tokenizer, normalizers
 
 from vlmexp.batch import Example
-from vlmexp.console import progress
+from vlmexp.checkpoint import SIDE_FILES
+from vlmexp.config.data import DataConfig
 from vlmexp.conversation import Conversation, Message
-from vlmexp.errors import DataError, VlmexpError, first_line
+from vlmexp.errors import DataError, Fault, RowError, VlmexpError, first_line
 from vlmexp.families.base import Family
+from vlmexp.files import code_hash, content_hash
 from vlmexp.images import ImageRef
 
 # A Unicode noncharacter. It is put inside any special token that a user's text spells, so that the tokenizer does not
@@ -36,9 +43,10 @@ class _Rendered(NamedTuple):
 class ChatEncoder:
     """Each conversation is tokenized whole, as at inference, and targets are found by character offsets."""
 
-    def __init__(self, family: Family, max_length: int | None = None) -> None:
-        self.family = family
-        self.max_length = min(max_length or family.max_length, family.max_length)
+    def __init__(self, family: Family, config: DataConfig | None = None) -> None:
+        self.family, config = family, config or DataConfig()
+        self.max_length = min(config.max_length or family.max_length, family.max_length)
+        self.plain_captions = family.plain_captions if config.captions == "auto" else config.captions == "plain"
         self.tokenizer = family.tokenizer
         self.backend: Tokenizer = self.tokenizer.backend_tokenizer
         self.backend.no_padding()
@@ -66,12 +74,12 @@ class ChatEncoder:
 
     def show(self, example: Example) -> str:
         """The example as text, with image runs counted and targets between double brackets."""
-        cuts = np.flatnonzero(np.diff(example.supervised)) + 1
-        runs = iter(example.repeats[example.tokens == self.family.image_token_id])
+        rows = zip(example.tokens.tolist(), example.repeats.tolist(), example.supervised.tolist(), strict=True)
         pieces = []
-        for tokens, supervised in zip(np.split(example.tokens, cuts), np.split(example.supervised, cuts), strict=True):
-            text = self.image_run.sub(lambda run: f"{run[0]}*{next(runs)}", self.tokenizer.decode(tokens.tolist()))
-            pieces.append(f"[[{text}]]" if supervised[0] else text)
+        for (is_image, is_target), run in groupby(rows, lambda row: (row[0] == self.family.image_token_id, row[2])):
+            tokens, repeats, _ = zip(*run, strict=True)
+            text = f"{self.image_token}*{sum(repeats)}" if is_image else self.tokenizer.decode(list(tokens))
+            pieces.append(f"[[{text}]]" if is_target else text)
         return "".join(pieces)
 
     @cached_property
@@ -90,25 +98,39 @@ class ChatEncoder:
         ids = [self.tokenizer.convert_tokens_to_ids(self.stop_token), *np.atleast_1d(declared).tolist()]
         return frozenset(id for id in ids if id is not None)
 
+    @cached_property
+    def key(self) -> str:
+        """A hash of all that decides a row's tokens."""
+        family, folder = self.family, self.family.checkpoint.folder
+        files = sorted({path for pattern in SIDE_FILES for path in folder.glob(pattern) if path.is_file()})
+        with suppress(TypeError, OSError):  # a family that was defined in a notebook has no file
+            files.append(Path(inspect.getfile(type(family))))
+        settings = family.processor_options, family.options, family.chat_template, self.max_length, self.plain_captions
+        code = code_hash(), type(family).__qualname__, version("transformers"), version("tokenizers")
+        return xxhash.xxh3_128_hexdigest(ascii([*map(content_hash, files), settings, code]).encode())
+
+    def try_encode(self, conversations: Sequence[Conversation], as_prompt: bool = False) -> list[Example | Fault]:
+        results: dict[int, Example | Fault] = {}
+        rows = {}
+        for index, conversation in enumerate(conversations):
+            try:
+                rows[index] = self._render(conversation, as_prompt)
+            except (RowError, TemplateError, ValueError) as error:  # the last from an image of no use
+                results[index] = Fault(conversation.origin, str(error))
+        encodings = self.backend.encode_batch([row.text for row in rows.values()], add_special_tokens=False)
+        for (index, row), encoding in zip(rows.items(), encodings, strict=True):
+            example = self._example(row, self._unescaped(row.text) if ESCAPE in row.text else encoding)
+            results[index] = Fault(row.conversation.origin, cause) if (cause := self._fault(example)) else example
+        return [results[index] for index in range(len(conversations))]
+
     def _encode(self, conversations: Sequence[Conversation], as_prompt: bool) -> list[Example]:
-        examples, faults = [], []
-        with progress("Tokenizing", len(conversations), "row") as bar:
-            for start in range(0, len(conversations), ROWS_PER_CALL):
-                chunk, rows = conversations[start : start + ROWS_PER_CALL], []
-                for conversation in chunk:
-                    try:
-                        rows.append(self._render(conversation, as_prompt))
-                    except (DataError, TemplateError, ValueError) as error:  # the last from an image of no use
-                        faults.append(f"{conversation.origin}: {error}")
-                encodings = self.backend.encode_batch([row.text for row in rows], add_special_tokens=False)
-                for row, encoding in zip(rows, encodings, strict=True):
-                    examples.append(self._example(row, self._unescaped(row.text) if ESCAPE in row.text else encoding))
-                    if fault := self._fault(examples[-1]):
-                        faults.append(f"{row.conversation.origin}: {fault}")
-                bar.update(len(chunk))
-        if faults:
+        starts = range(0, len(conversations), ROWS_PER_CALL)
+        results = [
+            r for start in starts for r in self.try_encode(conversations[start : start + ROWS_PER_CALL], as_prompt)
+        ]
+        if faults := [result for result in results if isinstance(result, Fault)]:
             raise DataError(faults)
-        return examples
+        return [result for result in results if isinstance(result, Example)]
 
     def _escape(self, text: str) -> str:
         return self.special.sub(lambda token: token[0][0] + ESCAPE + token[0][1:], text)
@@ -127,11 +149,14 @@ class ChatEncoder:
                     {"type": "text", "text": self._escape(x)} if isinstance(x, str) else {"type": "image"}
                     for x in items
                 ]
-            return "".join(self._escape(x) if isinstance(x, str) else self.family.placeholder for x in items)
+            return self._as_string(items)
 
         chat = [{"role": message.role, "content": content(message.content)} for message in messages]
         template = self.family.chat_template
         return self.tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False, **variables)
+
+    def _as_string(self, items: Sequence[str | ImageRef]) -> str:
+        return "".join(self._escape(x) if isinstance(x, str) else self.family.placeholder for x in items)
 
     @cached_property
     def _takes_typed_items(self) -> bool:
@@ -153,20 +178,23 @@ class ChatEncoder:
         """The rendered chat, cut into context and answer in turn. Nothing after the last answer affects the loss."""
         segments, done = [], ""
         for turn, message in enumerate(messages):
-            if message.role == "assistant":
+            if message.role == "assistant" and message.trained:
                 variables = self.family.template_variables(True, message.text)
                 prompt = self._apply(messages[:turn], prompt=True, **variables)
                 answered = self._apply(messages[: turn + 1], **variables)
                 answer, stop, _ = answered[len(prompt) :].rpartition(self.stop_token)
                 if not (prompt.startswith(done) and answered.startswith(prompt) and stop):
-                    raise DataError(["the chat template rewrites earlier text, so the answers cannot be located"])
+                    raise RowError("the chat template rewrites earlier text, so the answers cannot be located")
                 segments += [prompt[len(done) :], answer + stop]
                 done = prompt + answer + stop
         segments[-1] += self.family.last_targets
         return segments
 
     def _render(self, conversation: Conversation, as_prompt: bool) -> _Rendered:
-        if as_prompt:
+        if conversation.is_caption and self.plain_captions:
+            segments = [self._as_string(message.content) for message in conversation.messages]
+            segments = [segments[0].rstrip(" ")] if as_prompt else segments  # the space joins the first word
+        elif as_prompt:
             variables = self.family.template_variables(False, next(iter(conversation.references), None))
             segments = [self._apply(conversation.prompt, prompt=True, **variables)]
         else:
@@ -174,7 +202,7 @@ class ChatEncoder:
         images = conversation.images
         counts = [segment.count(self.family.placeholder) for segment in segments]
         if sum(counts) != len(images):
-            raise DataError([f"the chat template shows {sum(counts)} of the row's {len(images)} images"])
+            raise RowError(f"the chat template shows {sum(counts)} of the row's {len(images)} images")
         image_texts = [self._image_text(image) for image in images]
         text, answers, runs, used = "", [], [], 0
         for index, (segment, count) in enumerate(zip(segments, counts, strict=True)):
@@ -195,7 +223,8 @@ class ChatEncoder:
 
     def _example(self, row: _Rendered, encoding: Encoding) -> Example:
         bos = self.tokenizer.bos_token
-        lead = [] if bos and row.text.startswith(bos) else self._leading_ids
+        is_plain = row.conversation.is_caption and self.plain_captions
+        lead = [] if is_plain or (bos and row.text.startswith(bos)) else self._leading_ids
         tokens = np.array(lead + encoding.ids, dtype=np.int32)
         starts, ends = np.array([(0, 0)] * len(lead) + encoding.offsets).T
         supervised = np.zeros(len(tokens), dtype=bool)
@@ -211,7 +240,7 @@ class ChatEncoder:
         if len(example) > self.max_length:
             return f"it takes {len(example)} tokens, and the limit is {self.max_length} (data.max_length)"
         if (
-            highest := int(example.tokens[example.tokens != self.family.image_token_id].max())
+            highest := int(example.tokens[example.tokens != self.family.image_token_id].max(initial=0))
         ) >= self.family.vocab_size:
             token = self.tokenizer.convert_ids_to_tokens(highest)
             return f"token {token!r} has id {highest}, but the embedding table has only {self.family.vocab_size} rows"

@@ -1,5 +1,6 @@
 """The command line. Imports are deferred, so that help and mistakes are answered at once."""
 
+import io
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -27,6 +28,20 @@ def train(arguments: list[str]) -> None:
     launch(commands.train, arguments)
 
 
+def check(arguments: list[str]) -> None:
+    """Find every fault in the data and settings, and take one real step. It takes the overrides of `train`.
+
+    vlmexp check data.train=train.csv
+    vlmexp check data.train=train.csv step=false     without the model's weights
+    """
+    from vlmexp import commands
+    from vlmexp.config.compose import compose
+
+    own = [argument for argument in arguments if argument.startswith("step=")]
+    overrides = [argument for argument in arguments if argument not in own]
+    commands.check(compose(overrides), _flag(_split(own, "step")[0], "step", True))
+
+
 def evaluate(arguments: list[str]) -> None:
     """Measure loss, exact match and ANLS.
 
@@ -52,8 +67,10 @@ def predict(arguments: list[str]) -> None:
     vlmexp predict model=smolvlm image=PATH prompt=TEXT
     """
     from vlmexp import commands
+    from vlmexp.data.image_fields import ImageOpener
+    from vlmexp.data.layouts import Layout
     from vlmexp.data.rows import parse_row
-    from vlmexp.data.sources import ImageOpener, read_conversations
+    from vlmexp.data.splits import data_cache, read_conversations
     from vlmexp.files import json_lines, write_text
 
     own, overrides = _split(arguments, "run", "image", "prompt", "file", "to")
@@ -64,11 +81,11 @@ def predict(arguments: list[str]) -> None:
         raise VlmexpError(f"{target} exists already." if target.exists() else f"{target.parent} is not a folder.")
     config, run = _configure(own, ["data.image_root=null", *overrides])
     if "file" in own:
-        file = str(Path(own["file"][-1]).expanduser())
-        conversations = read_conversations(file, config.data.image_root, need_answer=False)
+        conversations = read_conversations(own["file"][-1], config.data, data_cache(config), need_answer=False)
     else:
+        layout = Layout(instruction=config.data.instruction)
         row = {"question": own["prompt"][-1], "images": own.get("image")}
-        conversations = [parse_row(row, "the prompt", ImageOpener(Path.cwd()), need_answer=False)]
+        conversations = [parse_row(row, "the prompt", ImageOpener(Path.cwd()), False, layout)]
     records = commands.predict(config, run, conversations)
     if target:
         write_text(target, json_lines(records))
@@ -88,18 +105,15 @@ def export(arguments: list[str]) -> None:
     own, overrides = _split(arguments, "run", "to", "adapter", "push_to", "public")
     if not own.get("run", [""])[-1] or not own.get("to", [""])[-1]:
         raise VlmexpError("Give run=DIR and to=DIR.")
-    flags = {name: own.get(name, ["false"])[-1].lower() for name in ("adapter", "public")}
-    for name, value in flags.items():
-        if value not in ("true", "false"):
-            raise VlmexpError(f"{name} cannot be '{value}'. {suggest(value, ['true', 'false'])}")
+    adapter, public = _flag(own, "adapter", False), _flag(own, "public", False)
     config, run = _configure(own, overrides)
     assert run is not None
     target, push_to = Path(own["to"][-1]).expanduser().absolute(), own.get("push_to", [None])[-1]
-    commands.export(config, run, target, flags["adapter"] == "true", push_to, flags["public"] == "true")
+    commands.export(config, run, target, adapter, push_to, public)
 
 
 def cache(arguments: list[str]) -> None:
-    """Show or clear the feature cache.
+    """Show or clear the cache of features and checked data.
 
     vlmexp cache
     vlmexp cache clear cache.dir=DIR
@@ -115,6 +129,7 @@ def cache(arguments: list[str]) -> None:
 
 COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": train,
+    "check": check,
     "eval": evaluate,
     "predict": predict,
     "export": export,
@@ -124,6 +139,8 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     name, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a row's text may be beyond the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if name in ("-h", "--help"):
             print("usage: vlmexp COMMAND [key=value ...]\n\nFine-tuning experiments on vision-language models.\n")
@@ -160,6 +177,12 @@ def _split(arguments: list[str], *names: str) -> tuple[dict[str, list[str]], lis
         else:
             overrides.append(argument)
     return own, overrides
+
+
+def _flag(own: dict[str, list[str]], name: str, default: bool) -> bool:
+    if (value := own.get(name, [str(default)])[-1].lower()) not in ("true", "false"):
+        raise VlmexpError(f"{name} cannot be '{value}'. {suggest(value, ['true', 'false'])}")
+    return value == "true"
 
 
 def _configure(own: dict[str, list[str]], overrides: list[str]) -> tuple["Config", "Run | None"]:

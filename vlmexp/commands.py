@@ -4,46 +4,79 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vlmexp.cache import Cache
 from vlmexp.config.identity import run_name
 from vlmexp.config.schema import Config
-from vlmexp.console import say, table
+from vlmexp.console import labelled, say, table
 from vlmexp.conversation import Conversation
-from vlmexp.data.splits import Data, read_data
+from vlmexp.data.splits import data_cache, read_data
 from vlmexp.distributed.placement import Placement, is_first_rank
-from vlmexp.distributed.support import check_combination
-from vlmexp.errors import VlmexpError
+from vlmexp.distributed.support import check_combination, strategy_name
+from vlmexp.errors import FAULTS_SHOWN, DataError, VlmexpError, list_faults
 from vlmexp.evaluation.display import format_result
-from vlmexp.features.store import Cache
 from vlmexp.files import json_lines, write_text
 from vlmexp.runs import Run
 
 if TYPE_CHECKING:
     from vlmexp.inference import VLM
+    from vlmexp.weights.loading import Source
 
 
 def train(config: Config) -> dict[str, Any]:
-    for key, value in (("data.train", config.data.train), ("model.path", config.model.path)):
-        if value is None:
-            raise VlmexpError(f"{key} is not set.")
-    check_combination(config)
-    folder = Path(config.output_dir or Path("outputs") / run_name(config)).absolute()
-    config = config.model_copy(update={"output_dir": str(folder)})
-    result = train_here(config, may_launch=True)
+    result = train_here(_placed(config), may_launch=True)
     if is_first_rank():
         print(format_result(result))
     return result
 
 
-def train_here(config: Config, may_launch: bool = False) -> dict[str, Any]:
+def check(config: Config, take_step: bool) -> None:
+    """All that `train` does before step 1, as a report. It writes to the cache and nowhere else."""
+    config = _placed(config)
+    data, run = read_data(config.data, data_cache(config)), Run(str(config.output_dir))
+
+    from vlmexp.checks.report import describe_costs, describe_data
+    from vlmexp.hardware import pick_dtype, planned_devices
+    from vlmexp.training.callbacks import Stopwatch
+    from vlmexp.training.setup import check_data
+
+    placement = Placement.detect()
+    device, count = planned_devices(config.trainer.accelerator, config.trainer.devices)
+    name = strategy_name(config, count := placement.world_size if placement else count)
+    try:
+        examples = check_data(config, data, run, name, Stopwatch())
+    except DataError as error:
+        raise DataError(error.faults, error.advice, shown=None) from None
+    run.check_is_for(config, data.fingerprint)
+    costs = describe_costs(examples, examples.schedule(), pick_dtype(config.model.dtype, device), name, count)
+    if is_first_rank():
+        print(labelled([*describe_data(examples, None), *costs]), flush=True)
+    if take_step:
+        train_here(config, may_launch=True, only_check=True)
+    if is_first_rank():
+        print(f"The data {'and one real step are' if take_step else 'is'} in order.")
+
+
+def _placed(config: Config) -> Config:
+    """With its run folder settled."""
+    for key, value in (("data.train", config.data.train), ("model.path", config.model.path)):
+        if value in (None, "auto"):
+            raise VlmexpError(f"{key} is not set.")
+    check_combination(config)
+    folder = Path(config.output_dir or Path("outputs") / run_name(config)).absolute()
+    return config.model_copy(update={"output_dir": str(folder)})
+
+
+def train_here(config: Config, may_launch: bool = False, only_check: bool = False) -> dict[str, Any]:
     """As one rank of a run. With `may_launch`, a process that no launcher started starts the ranks if need be."""
     start = time.perf_counter()
-    data = read_data(config.data)
+    data = read_data(config.data, data_cache(config))
     run = Run(str(config.output_dir))
-    run.check_is_for(config, data.fingerprint)
+    if not data.faults or config.data.on_fault == "skip":  # otherwise they are raised, with those of the tokens
+        run.check_is_for(config, data.fingerprint)
+        if not only_check and (result := run.result()):
+            say("This run is already finished.")
+            return result
     data_seconds = time.perf_counter() - start
-    if result := run.result():
-        say("This run is already finished.")
-        return result
 
     from vlmexp.hardware import count_devices
 
@@ -55,28 +88,34 @@ def train_here(config: Config, may_launch: bool = False) -> dict[str, Any]:
     ):
         from vlmexp.distributed.launch import run_ranks
 
-        run_ranks(config, count)
+        run_ranks(config, count, only_check)
         return run.result() or {}
 
     from vlmexp.training.job import run_job
 
-    return run_job(config, data, run, placement, data_seconds)
+    return run_job(config, data, run, placement, data_seconds, only_check)
 
 
 def evaluate(config: Config, run: Run | None) -> dict[str, Any]:
     """Score a run, or with none the untuned model. Without `output_dir` the scores are only printed."""
-    data = Data([], read_data(config.data, need_train=False).held_out)
-    if not data.held_out:
+    data = read_data(config.data, data_cache(config), need_train=False)
+    if not data.held_out and not data.faults:
         raise VlmexpError("There is nothing to score: give data.val=FILE.")
     output = Run(config.output_dir) if config.output_dir else None
     if output is not None:
         output.check_has_no_scores()
 
+    from vlmexp.chat import ChatEncoder
+    from vlmexp.data.examples import check_tokens
     from vlmexp.evaluation.evaluator import Evaluator
     from vlmexp.hardware import dtype_name, peak_memory
 
-    vlm = _open(config, run)
-    evaluator = Evaluator(data.held_out, vlm.chat, config.eval)
+    source = _find_model(config, run)
+    checked = check_tokens(data, chat := ChatEncoder(source.family, config.data), config, data_cache(config)).data
+    if checked.faults:
+        say("\n  ".join(["Skipped:", *list_faults(checked.faults, FAULTS_SHOWN)]))
+    evaluator = Evaluator(checked.held_out, chat, config.eval)
+    vlm = _open(source, config)
     vlm.features.prepare(evaluator.examples)
     report = evaluator.evaluate(vlm)
     result = {
@@ -92,6 +131,7 @@ def evaluate(config: Config, run: Run | None) -> dict[str, Any]:
     if output is not None:
         with output.locked():
             output.check_has_no_scores()
+            output.list_skipped(checked.faults)
             write_text(output.predictions_file, json_lines(report.records))
             result = output.finish(result)
     print(format_result(result))
@@ -102,7 +142,7 @@ def predict(config: Config, run: Run | None, conversations: list[Conversation]) 
     from vlmexp.evaluation.evaluator import answer_limit, describe
     from vlmexp.inference import Job
 
-    vlm = _open(config, run)
+    vlm = _open(_find_model(config, run), config)
     prompts = vlm.chat.encode_prompts(conversations)
     vlm.features.prepare(prompts)
     limit = config.eval.max_new_tokens or answer_limit(vlm.chat, conversations)
@@ -146,18 +186,22 @@ def show_cache(config: Config, clear: bool) -> None:
         return
     print(f"{cache.root}: {used / 1e6:,.1f} MB of at most {cache.limit(used) / 1e6:,.0f} MB")
     if rows:
-        print(table([["model", "dtype", "kept after", "images", "MB"], *rows]))
+        print(table([["model", "dtype", "kept after", "entries", "MB"], *rows]))
 
 
-def _open(config: Config, run: Run | None) -> "VLM":
-    from vlmexp.features.source import FeatureSource
-    from vlmexp.inference import VLM
-    from vlmexp.weights.loading import load_model
+def _find_model(config: Config, run: Run | None) -> "Source":
+    from vlmexp.weights.loading import Source
 
     if not run and config.model.path is None:
         raise VlmexpError("model.path is not set.")
     quantization = config.quantization if run or config.quantization.method != "none" else None
-    path = str(run.folder if run else config.model.path)
-    model = load_model(path, config.model, config.trainer.accelerator, quantization)
+    return Source.find(str(run.folder if run else config.model.path), config.model, quantization)
+
+
+def _open(source: "Source", config: Config) -> "VLM":
+    from vlmexp.features.source import FeatureSource
+    from vlmexp.inference import VLM
+
+    model = source.load_for_inference(config.model.dtype, config.trainer.accelerator)
     cache = Cache(config.cache.dir, config.cache.max_gb) if config.reuse.features else None
     return VLM(model, config, FeatureSource(model, cache))

@@ -13,7 +13,7 @@ def say(text: str) -> None:
         tqdm.write(text, file=sys.stderr)
 
 
-def progress(title: str, total: int, unit: str, initial: int = 0) -> tqdm:
+def progress(title: str, total: int | None, unit: str, initial: int = 0) -> tqdm:
     """A bar with an ETA. It appears only if the phase takes a while, and redraws rarely in a log file."""
     interval = 0.2 if sys.stderr.isatty() else 10.0
     return tqdm(
@@ -34,3 +34,9 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
     )
+
+
+def labelled(lines: Sequence[tuple[str, str]]) -> str:
+    """Control characters, which a row's text may hold, are shown and not obeyed."""
+    shown = (f"{label:<16}{value}" for label, value in lines)
+    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in shown)

@@ -1,7 +1,7 @@
 """The one form that every data source yields."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vlmexp.images import ImageRef
@@ -13,6 +13,7 @@ ROLES = ("system", "user", "assistant")
 class Message:
     role: str
     content: tuple[str | ImageRef, ...]
+    trained: bool = True  # false for an answer that is only context
 
     @property
     def text(self) -> str:
@@ -27,6 +28,7 @@ class Conversation:
     references: tuple[str, ...] = ()  # every accepted form of the last answer
     origin: str = field(default="messages", compare=False)  # the file and row, for messages and predictions
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the row's fields, to group scores by
+    is_caption: bool = field(default=False, compare=False)
 
     @property
     def images(self) -> tuple[ImageRef, ...]:
@@ -36,3 +38,8 @@ class Conversation:
     def prompt(self) -> tuple[Message, ...]:
         """Everything before the last answer."""
         return self.messages[:-1] if self.messages[-1].role == "assistant" else self.messages
+
+    def answered(self, reference: int) -> "Conversation":
+        """With another of its accepted answers."""
+        answer = Message("assistant", (self.references[reference],))
+        return replace(self, messages=(*self.prompt, answer)) if reference else self

@@ -1,9 +1,12 @@
 """Errors that are the user's to fix. The command line prints them without a traceback."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from typing import NamedTuple
 
-FAULTS_SHOWN = 20
+FAULTS_SHOWN = 50
+ALIKE_LISTED = 20  # more rows than this with one cause share a line
 
 
 class VlmexpError(Exception):
@@ -18,20 +21,63 @@ class Interrupted(KeyboardInterrupt):
         self.exit_code, self.message = 128 + signal_number, message
 
 
-class DataError(VlmexpError):
-    """Every fault found in one pass over the data, each naming its file and row."""
+class RowError(VlmexpError):
+    """The cause of a fault, from code that does not know the row's origin."""
 
-    def __init__(self, faults: Sequence[str]) -> None:
-        super().__init__(faults)
-        self.faults = list(faults)
+
+class ImageError(RowError):
+    pass
+
+
+class Fault(NamedTuple):
+    origin: str  # the file, a colon, and the line or row
+    cause: str
 
     def __str__(self) -> str:
-        if len(self.faults) == 1:
-            return self.faults[0]
-        lines = [f"{len(self.faults)} faults in the data:", *self.faults[:FAULTS_SHOWN]]
-        if len(self.faults) > FAULTS_SHOWN:
-            lines.append(f"... and {len(self.faults) - FAULTS_SHOWN} more")
-        return "\n  ".join(lines)
+        return f"{self.origin}: {self.cause}"
+
+
+class DataError(VlmexpError):
+    """Every fault found in one pass over the data."""
+
+    def __init__(self, faults: Sequence[Fault], advice: str = "", shown: int | None = FAULTS_SHOWN) -> None:
+        super().__init__(faults, advice, shown)
+        self.faults, self.advice, self.shown = list(faults), advice, shown
+
+    def __str__(self) -> str:
+        lines = list_faults(self.faults, self.shown)
+        listed = (
+            lines[0] if len(self.faults) == 1 else "\n  ".join([f"{len(self.faults):,} faults in the data:", *lines])
+        )
+        return f"{listed}\n{self.advice}".rstrip()
+
+
+def list_faults(faults: Sequence[Fault], shown: int | None) -> list[str]:
+    """By file and row."""
+    alike = defaultdict(list)
+    for origin, cause in faults:
+        file, _, place = origin.rpartition(":")
+        number = place.removeprefix("row ")
+        alike[file, cause].append((int(number) if number.isdigit() else 0, origin))
+    lines = []
+    for (file, cause), rows in alike.items():
+        if len(rows) <= ALIKE_LISTED:
+            lines += [(file, number, f"{origin}: {cause}") for number, origin in rows]
+        else:
+            others = _ranges([number for number, _ in rows[1:]])
+            lines.append(
+                (file, rows[0][0], f"{rows[0][1]}: {cause} (likewise {others if shown is None else others[:200]})")
+            )
+    texts = [text for *_, text in sorted(lines)]
+    if shown is not None and len(texts) > shown:
+        texts[shown:] = [f"... and {len(texts) - shown:,} more, which `vlmexp check` lists"]
+    return texts
+
+
+def _ranges(numbers: list[int]) -> str:
+    present = set(numbers)
+    firsts, lasts = ([number for number in numbers if number + step not in present] for step in (-1, 1))
+    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

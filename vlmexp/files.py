@@ -1,15 +1,20 @@
-"""Files and folders that appear whole or not at all."""
+"""Files and folders that appear whole or not at all, and ways to tell that one has changed."""
 
+import hashlib
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 PARTIAL_SUFFIX = ".partial"
+LARGEST_HASHED = 10**9  # bytes; a larger file is known by its stamp
 
 
 @contextmanager
@@ -68,3 +73,25 @@ def discard(path: Path) -> None:
     doomed = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     path.rename(doomed)
     remove(doomed)
+
+
+def stamp(path: str | Path) -> int:
+    """A number that changes when the file does, without reading it. 0 if there is no such file."""
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except (OSError, ValueError):
+        return 0
+    return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns)) or 1
+
+
+def content_hash(path: Path) -> str:
+    if not os.access(path, os.R_OK) or path.stat().st_size > LARGEST_HASHED:
+        return str(stamp(path))
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+@cache
+def code_hash() -> str:
+    """Of vlmexp itself, so that no release trusts the checks of another."""
+    return xxhash.xxh3_128_hexdigest(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py")))))

@@ -32,11 +32,18 @@ def count_devices(accelerator: str, wanted: int | str) -> int:
     return present if wanted == "auto" else int(wanted)
 
 
+def planned_devices(accelerator: str, wanted: int | str) -> tuple[torch.device, int]:
+    """The kind and number that the settings ask for, even on a login node that has none."""
+    is_cuda = accelerator == "cuda" or (accelerator == "auto" and torch.cuda.is_available())
+    present = torch.cuda.device_count() if is_cuda else 0
+    return torch.device("cuda" if is_cuda else "cpu"), max(present, 1) if wanted == "auto" else int(wanted)
+
+
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     """`auto` is bfloat16 where the hardware computes it natively, since emulation is slower than float32."""
     if name == "auto":
         if device.type == "cuda":
-            native = torch.cuda.is_bf16_supported(including_emulation=False)
+            native = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
         else:
             native = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
         return torch.bfloat16 if native else torch.float32

@@ -13,9 +13,9 @@ from vlmexp.chat import ChatEncoder
 from vlmexp.config.schema import Config
 from vlmexp.console import progress
 from vlmexp.conversation import Conversation
+from vlmexp.data.image_fields import ImageOpener
 from vlmexp.data.packing import pack
 from vlmexp.data.rows import parse_row
-from vlmexp.data.sources import ImageOpener
 from vlmexp.distributed.balance import balance
 from vlmexp.evaluation.generation import generate
 from vlmexp.features.source import FeatureSource, Fetched
@@ -66,7 +66,7 @@ class VLM:
         self.model, self.filler = model, filler
         self.config = config or Config()
         self.features = features or FeatureSource(model)
-        self.chat = chat or ChatEncoder(model.family, self.config.data.max_length)
+        self.chat = chat or ChatEncoder(model.family, self.config.data)
 
     def generate(self, messages: Messages, max_new_tokens: int = OPEN_ENDED_TOKENS) -> str:
         """The greedy answer to messages in the transformers chat form. A final assistant message is not shown."""

@@ -3,7 +3,7 @@
 import csv
 import io
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 from vlmexp.config.compose import read_config, to_yaml
 from vlmexp.config.identity import differences
 from vlmexp.config.schema import Config
-from vlmexp.errors import VlmexpError
-from vlmexp.files import PARTIAL_SUFFIX, read_json, remove, write_json, write_text
+from vlmexp.errors import Fault, VlmexpError
+from vlmexp.files import PARTIAL_SUFFIX, json_lines, read_json, remove, write_json, write_text
 
 FORMAT_VERSION = 1
 PACKAGES = ("vlmexp", "torch", "torchvision", "transformers", "peft", "lightning", "tokenizers", "pillow")
@@ -93,6 +93,10 @@ class Run:
                 remove(abandoned)
         write_text(self.config_file, to_yaml(config))
         write_json(self.inputs_file, {"format_version": FORMAT_VERSION, **inputs})
+
+    def list_skipped(self, faults: Sequence[Fault]) -> None:
+        if faults:
+            write_text(self.folder / "skipped.jsonl", json_lines({"row": row, "cause": cause} for row, cause in faults))
 
     def finish(self, result: Mapping[str, Any]) -> dict[str, Any]:
         versions = {"python": platform.python_version(), **{name: version(name) for name in PACKAGES}}

@@ -114,6 +114,8 @@ def _escaped(value: Any) -> Any:
     """A resolved value may spell `${`, which must not be resolved a second time."""
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_escaped, value))
     return value.replace("${", r"\${") if isinstance(value, str) else value
 
 

@@ -42,7 +42,8 @@ def run_name(config: Config, in_sweep: bool = False) -> str:
     # Leaving defaults out keeps names as they are when a release adds a setting.
     chosen = {key: value for key, value in settings.items() if key not in defaults or value != defaults[key]}
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
-    data = Path(str(config.data.train).removeprefix("builtin:"))
+    first = config.data.train[0] if isinstance(config.data.train, list) else config.data.train
+    data = Path(str(getattr(first, "path", first)).removeprefix("builtin:"))
     tuning = config.tuning
     words = [
         Path(str(config.model.path)).name,

@@ -8,9 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -20,16 +18,13 @@ from pydantic import (
     model_validator,
 )
 
+from vlmexp.config.data import DataConfig
+from vlmexp.config.section import Location, Names, Section, absolute, explain
 from vlmexp.errors import VlmexpError, suggest
 
 
-def _absolute(path: str) -> str:
-    """So that a stored config means the same files from any folder."""
-    return path if path == "auto" or path.startswith("builtin:") else str(Path(path).expanduser().absolute())
-
-
 def _folder_or_hub_id(name: str) -> str:
-    return _absolute(name) if Path(name).expanduser().exists() else name
+    return absolute(name) if Path(name).expanduser().exists() else name
 
 
 def _template_text(value: str) -> str:
@@ -64,16 +59,8 @@ def _as_switch(value: Any) -> Any:
     return "auto" if value is True else value
 
 
-Location = Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
 Share = Annotated[float, Field(ge=0, lt=1)]
-Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
 Switch = Annotated[Literal["auto", False], BeforeValidator(_as_switch)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
-    )
 
 
 class ModelConfig(Section):
@@ -89,25 +76,6 @@ class ModelConfig(Section):
     """The family's other options, listed in [models](models.md)."""
     chat_template: Annotated[str, AfterValidator(_template_text)] | None = None
     """A Jinja file to use in place of the checkpoint's template. It travels with the run and its exports."""
-
-
-class DataConfig(Section):
-    train: Location | None = None
-    """The training file."""
-    val: Location | None = "auto"
-    """The validation file; `auto` splits it off the training rows by image, and `null` means none."""
-    test: Location | None = None
-    """A file that is scored only after training."""
-    val_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.05
-    """The share of rows that `auto` holds out, up to about 1,000 rows."""
-    image_root: Location | None = None
-    """The folder that relative image paths start from; by default that of the data file."""
-    max_length: PositiveInt | None = None
-    """A row with more tokens is an error, never cut. By default the model's own limit."""
-    schedule: Literal["grouped", "shuffled"] = "grouped"
-    """`grouped` keeps the questions on an image in one step, where they share work."""
-    questions_per_image: PositiveInt = 4
-    """How many of them are kept together."""
 
 
 class TuningConfig(Section):
@@ -241,6 +209,8 @@ class CacheConfig(Section):
 class ReuseConfig(Section):
     features: Switch = "auto"
     """Keep frozen vision features on disk; `false` turns it off."""
+    data: Switch = "auto"
+    """Keep checked rows and fetched images on disk; `false` turns it off."""
     prefix: Switch = "auto"
     """Compute a common beginning of conversations once; `false` turns it off."""
 
@@ -306,28 +276,8 @@ def validate(settings: Any) -> Config:
         for fault in error.errors():
             section = fault["loc"][0] if fault["loc"] else None
             key = ".".join(map(str, fault["loc"][: 1 if section in Config().flat() else 2]))
-            messages.setdefault(key, _explain(key, fault))
+            is_unknown = fault["type"] == "extra_forbidden"
+            messages.setdefault(
+                key, unknown_key(".".join(map(str, fault["loc"]))) if is_unknown else explain(key, fault)
+            )
         raise VlmexpError("\n".join(messages.values())) from None
-
-
-def validate_section(section: type[Section], settings: Mapping[str, Any], prefix: str) -> Any:
-    """Settings whose names and types only the model's family knows."""
-    for name in settings.keys() - section.model_fields.keys():
-        hint = suggest(name, section.model_fields) if section.model_fields else "This model has none."
-        raise VlmexpError(f"Unknown option '{prefix}.{name}'. {hint}")
-    try:
-        return section.model_validate(settings)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise VlmexpError(_explain(f"{prefix}.{fault['loc'][0]}", fault)) from None
-
-
-def _explain(key: str, fault: Any) -> str:
-    if fault["type"] == "extra_forbidden":
-        return unknown_key(key)
-    if fault["type"] == "value_error":
-        return f"{key}: {fault['ctx']['error']}."
-    if fault["type"] == "literal_error":
-        choices = fault["ctx"]["expected"].replace(" or ", ", ").replace("'", "").lower().split(", ")
-        return f"{key} cannot be {fault['input']!r}. {suggest(fault['input'], choices)}"
-    return f"{key} cannot be {fault['input']!r}. {fault['msg'].replace('Input', 'It')}."

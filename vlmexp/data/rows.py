@@ -6,68 +6,53 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from vlmexp.conversation import ROLES, Conversation, Message
-from vlmexp.errors import VlmexpError, suggest
+from vlmexp.data.layouts import Layout, Turn
+from vlmexp.errors import RowError, suggest
 from vlmexp.images import ImageRef
 
 PLACEHOLDER = re.compile("<image>|<ImageHere>")
 UNSUPPORTED_MEDIA = ("video", "videos", "video_url", "audio", "audios", "audio_url", "input_audio")
+MAX_CHARACTERS = 2_000_000  # in a row's texts together
 
 OpenImage = Callable[[Any], ImageRef]
 _Item = str | ImageRef | None  # None is a placeholder that waits for one of the row's images
+_STANDARD = Layout()
 
 
-class RowError(VlmexpError):
-    pass
-
-
-def parse_row(row: Any, origin: str, open_image: OpenImage, need_answer: bool = True) -> Conversation:
+def parse_row(
+    row: Any, origin: str, open_image: OpenImage, need_answer: bool = True, layout: Layout = _STANDARD
+) -> Conversation:
     if not isinstance(row, Mapping):
         raise RowError(f"a row must be an object with named fields, not {_kind(row)}")
     if media := [name for name in UNSUPPORTED_MEDIA if row.get(name)]:
         raise RowError(f"it has a '{media[0]}' field, and video and audio are not supported")
-    references = _references(row)
-    if row.get("messages") is not None:
-        if not isinstance(row["messages"], list) or not row["messages"]:
-            raise RowError("'messages' must be a list of at least one message")
-        turns = [_turn(message, open_image) for message in row["messages"]]
-    elif "question" in row:
-        turns = [("user", _items(_text(row["question"], "'question'")))]
-    else:
-        raise RowError(f"it has neither 'messages' nor 'question'; its fields are {', '.join(map(repr, row))}")
-    if references and turns[-1][0] == "user":
-        turns.append(("assistant", [references[0]]))
-    messages = _place_images(turns, [open_image(source) for source in _image_sources(row)])
+    turns, answers, sources, is_caption = layout.plain(row)
+    images = [open_image(source) for source in sources]
+    references = tuple(_text(answer, "'answer'") for answer in answers)
+    if not all(answer.strip() for answer in references):
+        raise RowError("an answer is empty")
+    turns = [turn._replace(content=_content(turn, open_image)) for turn in turns]
+    if references and turns[-1].role == "user":
+        turns.append(Turn("assistant", [references[0]]))
+    messages = _place_images(turns, images, None if is_caption else layout.instruction)
     _check_turns(messages, need_answer)
     if messages[-1].role == "assistant":
         references = tuple(dict.fromkeys([messages[-1].text, *references]))
-    return Conversation(messages, references, origin, row)
+    conversation = Conversation(messages, references, origin, row, is_caption)
+    if (size := sum(len(message.text) for message in messages) + sum(map(len, references[1:]))) > MAX_CHARACTERS:
+        raise RowError(f"it has {size:,} characters of text, and the limit is {MAX_CHARACTERS:,}")
+    if not images and not conversation.images:
+        layout.check_for_unused_image(row)
+    return conversation
 
 
-def _references(row: Mapping[str, Any]) -> tuple[str, ...]:
-    answers = [_text(answer, f"'{name}'") for name in ("answer", "answers") for answer in _listed(row.get(name))]
-    if not all(answer.strip() for answer in answers):
-        raise RowError("an answer is empty")
-    return tuple(answers)
-
-
-def _image_sources(row: Mapping[str, Any]) -> list[Any]:
-    image, images = _listed(row.get("image")), _listed(row.get("images"))
-    if image and images and image != images:
-        raise RowError("it has both 'image' and 'images', and they differ")
-    return image or images
-
-
-def _turn(message: Any, open_image: OpenImage) -> tuple[str, list[_Item]]:
-    if not isinstance(message, Mapping) or "role" not in message or "content" not in message:
-        raise RowError("each message needs 'role' and 'content'")
-    role, content = message["role"], message["content"]
-    if role not in ROLES:
-        raise RowError(f"unknown role {role!r}. {suggest(role, ROLES)}")
-    if message.get("tool_calls"):
-        raise RowError("it has 'tool_calls', which are not supported")
-    if isinstance(content, list):
-        return role, [_typed_item(item, open_image) for item in content]
-    return role, _items(_text(content, "a message's 'content'"))
+def _content(turn: Turn, open_image: OpenImage) -> list[_Item]:
+    if turn.role not in ROLES:
+        raise RowError(f"unknown role {turn.role!r}. {suggest(turn.role, ROLES)}")
+    if isinstance(turn.content, list):
+        return [_typed_item(item, open_image) for item in turn.content]
+    first, *rest = PLACEHOLDER.split(_text(turn.content, f"the {turn.role}'s message"))
+    return [item for item in [first, *(item for piece in rest for item in (None, piece))] if item != ""]
 
 
 def _typed_item(item: Any, open_image: OpenImage) -> _Item:
@@ -76,32 +61,30 @@ def _typed_item(item: Any, open_image: OpenImage) -> _Item:
         return _text(item.get("text"), "a text item's 'text'")
     if kind in ("image", "image_url"):
         source = next((item[key] for key in ("image", "path", "url", "image_url") if item.get(key) is not None), None)
-        if isinstance(source, Mapping) and "url" in source:
-            source = source["url"]
         return None if source is None else open_image(source)
     if kind in UNSUPPORTED_MEDIA:
         raise RowError(f"it has a '{kind}' item, and video and audio are not supported")
     raise RowError(f"a content item must have the type 'text' or 'image', not {kind!r}")
 
 
-def _items(text: str) -> list[_Item]:
-    first, *rest = PLACEHOLDER.split(text)
-    return [item for item in [first, *(item for piece in rest for item in (None, piece))] if item != ""]
-
-
-def _place_images(turns: list[tuple[str, list[_Item]]], images: list[ImageRef]) -> tuple[Message, ...]:
-    placeholders = sum(item is None for _, items in turns for item in items)
-    if placeholders == 0 and images:
-        first_user = next((items for role, items in turns if role == "user"), None)
-        if first_user is None:
-            raise RowError("it has an image but no user message")
+def _place_images(turns: list[Turn], images: list[ImageRef], instruction: str | None) -> tuple[Message, ...]:
+    first_user = next((turn.content for turn in turns if turn.role == "user"), None)
+    if first_user is None:
+        raise RowError("a user message must come before the first answer")
+    placeholders = sum(item is None for turn in turns for item in turn.content)
+    if placeholders == 0:
         at = next((index for index, item in enumerate(first_user) if isinstance(item, str)), len(first_user))
         first_user[at:at] = images
     elif placeholders != len(images):
         raise RowError(f"it has {placeholders} image placeholder(s) but {len(images)} image(s)")
+    if instruction and first_user:
+        first_user.insert(0, f"{instruction}\n" if isinstance(first_user[0], str) else instruction)
     remaining = iter(images)
     return tuple(
-        Message(role, tuple(next(remaining) if item is None else item for item in items)) for role, items in turns
+        Message(
+            role, tuple(next(remaining) if item is None else item for item in items), trained or role != "assistant"
+        )
+        for role, items, trained in turns
     )
 
 
@@ -113,24 +96,26 @@ def _check_turns(messages: tuple[Message, ...], need_answer: bool) -> None:
         if not has_image and not message.text.strip():
             raise RowError(f"message {number} ({message.role}) is empty")
     roles = [message.role for message in messages]
-    if "user" not in roles or "assistant" in roles[: roles.index("user")]:
+    if "assistant" in roles[: roles.index("user")]:
         raise RowError("a user message must come before the first answer")
     if need_answer and roles[-1] != "assistant":
-        raise RowError("it ends without an answer: add 'answer', 'answers' or an assistant message")
-
-
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+        raise RowError(
+            "it ends without an answer: the answer is empty, or in a field that data.columns.answer must name"
+        )
+    if need_answer and not messages[-1].trained:
+        raise RowError("its last answer is marked as not to be trained")
 
 
 def _text(value: Any, what: str) -> str:
+    if isinstance(value, int | float) and value == value:  # from a typed column; text files keep numbers as typed
+        return str(value).lower()
     if not isinstance(value, str):
         raise RowError(f"{what} must be text, not {_kind(value)}")
     try:
         value.encode()
     except UnicodeEncodeError as error:
         raise RowError(f"{what} holds half of a surrogate pair, which is no character") from error
-    return value
+    return str(value)
 
 
 def _kind(value: Any) -> str:

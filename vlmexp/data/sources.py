@@ -1,79 +1,92 @@
-"""Data files as conversations. A file is read to its end, and all its faults are reported together."""
+"""What `data.train` and its like name, resolved to the files that hold the rows."""
 
-import json
-import os
+import glob
+import pkgutil
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
+from vlmexp.config.data import FUNCTION_PREFIXES, Columns, DataConfig, Reading, SourceConfig
+from vlmexp.data.folders import find_split
+from vlmexp.data.layouts import Layout
+from vlmexp.data.readers import read_rows
+from vlmexp.data.registries import Entry, read_registry
+from vlmexp.errors import VlmexpError, first_line, suggest
 
-from vlmexp.console import progress
-from vlmexp.conversation import Conversation
-from vlmexp.data.invoices import invoice_rows
-from vlmexp.data.rows import RowError, parse_row
-from vlmexp.errors import DataError, VlmexpError
-from vlmexp.images import ImageError, ImageRef
-
-BUILTIN = {"builtin:invoices": invoice_rows}
+BUILTIN = {"invoices": "vlmexp.data.invoices.invoice_rows"}
 
 
-class ImageOpener:
-    """Turns a row's image field into a reference, reading each file once."""
+@dataclass(frozen=True)
+class Source:
+    """Rows that are read in one way and drawn at one rate."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.opened: dict[str | bytes, ImageRef] = {}
+    name: str
+    files: tuple[Path, ...]  # none if a function yields the rows
+    layout: Layout
+    image_roots: tuple[Path, ...]  # relative paths start from the first of these that has any of them
+    weight: float = 1.0
+    rows_per_epoch: int | None = None  # in place of all its rows
 
-    def __call__(self, source: Any) -> ImageRef:
-        if isinstance(source, Image.Image):
-            return ImageRef.of(source)
-        if not isinstance(source, str | bytes | os.PathLike) or not source:
-            raise RowError(f"an image must be given as a path, not as {source!r:.60}")
-        key = os.fspath(source)
-        if key not in self.opened:
-            self.opened[key] = ImageRef.of(key if isinstance(key, bytes) else self.root / Path(key).expanduser())
-        return self.opened[key]
+    def rows(self) -> Iterator[tuple[str, Any]]:
+        """Each with its origin."""
+        if not self.files:
+            yield from ((f"{self.name}:{number}", row) for number, row in enumerate(self._function()(), 1))
+        earlier = 0
+        for path in self.files:
+            count = 0
+            for count, (place, row) in enumerate(read_rows(path, self.layout), 1):
+                # Arrow files are those of `datasets`, whose users know a row by its place in the split.
+                yield f"{self.name}:row {earlier + count}" if path.suffix == ".arrow" else f"{path}:{place}", row
+            earlier += count
 
-
-def read_conversations(source: str, image_root: str | None = None, need_answer: bool = True) -> list[Conversation]:
-    rows = list(enumerate(BUILTIN[source](), 1) if source in BUILTIN else _json_lines(Path(source)))
-    open_image = ImageOpener(Path(image_root) if image_root else Path(source).absolute().parent)
-    conversations, faults = [], []
-    with progress(f"Reading {Path(source).name}", len(rows), "row") as bar:
-        for number, row in rows:
-            origin = f"{source}:{number}"
-            try:
-                if isinstance(row, RowError):
-                    raise row
-                conversations.append(parse_row(row, origin, open_image, need_answer))
-            except (RowError, ImageError) as error:
-                faults.append(f"{origin}: {error}")
-            bar.update()
-    if faults:
-        raise DataError(faults)
-    if not conversations:
-        raise VlmexpError(f"The data file {source} has no rows.")
-    return conversations
+    def _function(self) -> Any:
+        kind, _, name = self.name.partition(":")
+        if kind == "builtin" and name not in BUILTIN:
+            raise VlmexpError(f"There is no data called '{self.name}'. {suggest(name, BUILTIN)}")
+        try:
+            return pkgutil.resolve_name(BUILTIN[name] if kind == "builtin" else name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise VlmexpError(f"The data source '{self.name}' cannot be imported: {first_line(error)}") from error
 
 
-def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except FileNotFoundError as error:
-        raise VlmexpError(f"The data file {path} does not exist.") from error
-    except OSError as error:
-        raise VlmexpError(f"The data file {path} cannot be read: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        number = error.object[: error.start].count(b"\n") + 1
-        raise VlmexpError(f"{path}:{number}: this is not UTF-8 text. Save the file as JSON Lines in UTF-8.") from error
-    if text.lstrip().startswith("["):
-        raise VlmexpError(f"The data file {path} is one JSON array. Save it as JSON Lines: one object on each line.")
-    # Numbers stay as they were typed: the answer 1.50 is not 1.5.
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str)
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            try:
-                yield number, decoder.decode(line)
-            except json.JSONDecodeError as error:
-                yield number, RowError(f"this is not a whole JSON object ({error.msg} at column {error.colno})")
+def find_sources(config: DataConfig, role: str) -> list[Source]:
+    """`role` is train, val or test."""
+    given = getattr(config, role)
+    shared = {name: getattr(config, name) for name in Reading.model_fields} | {
+        "split": getattr(config, f"{role}_split")
+    }
+    sources = []
+    for item in [given] if isinstance(given, str) else given:
+        own = SourceConfig(path=item) if isinstance(item, str) else item
+        unset = {name: value for name, value in shared.items() if getattr(own, name) in (None, [], Columns())}
+        sources += _resolve(own.model_copy(update=unset), config, role)
+    return sources
+
+
+def _resolve(given: SourceConfig, config: DataConfig, role: str) -> list[Source]:
+    layout = Layout(given.columns, given.instruction, given.caption_template, config.require_image)
+    path, name = Path(given.path), given.path
+    if name.startswith(FUNCTION_PREFIXES):
+        return [Source(name, (), layout, (Path(given.image_root or Path.cwd()),), given.weight)]
+    if path.is_file() and (entries := read_registry(path, given.names, config.mixture_unit, layout)) is not None:
+        return [_source(entry, given, role) for entry in entries]
+    return [_source(Entry(name, layout, split=given.split, subset=given.subset), given, role)]
+
+
+def _source(entry: Entry, given: SourceConfig, role: str) -> Source:
+    path, name, layout = Path(entry.path), entry.path, entry.layout
+    if path.is_file():
+        files = [path]
+    elif path.is_dir() or not path.is_absolute():  # a hub id stays relative
+        split, files = find_split(entry.path, entry.subset, entry.split, role)
+        name = f"{name}[{split}]" if split else name
+    elif not (files := sorted(map(Path, glob.glob(entry.path)))):  # noqa: PTH207
+        raise VlmexpError(f"The data file {path} does not exist.")
+    if files[0].stem == "metadata":  # an image folder
+        layout = replace(layout, image_names=(*layout.image_names, "file_name", "file_names"))
+    folder = path if path.is_dir() and files[0].suffix == ".arrow" else files[0].parent
+    # LLaVA keeps its pictures in `images`, and XComposer names them from the folder above.
+    roots = (*entry.image_roots, folder, folder / "images", folder.parent)
+    roots = (Path(given.image_root),) if given.image_root else tuple(dict.fromkeys(roots))
+    return Source(name, tuple(files), layout, roots, given.weight * entry.weight, entry.rows_per_epoch)

@@ -1,98 +1,125 @@
-"""The training, validation and test conversations of a run."""
+"""The training, validation and test rows of a run."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from vlmexp.config.schema import DataConfig
+import numpy as np
+
+from vlmexp.cache import Cache
+from vlmexp.config.data import DataConfig
+from vlmexp.config.schema import Config
 from vlmexp.conversation import Conversation
-from vlmexp.data.sources import read_conversations
-from vlmexp.errors import DataError
+from vlmexp.data.reading import Read, read_source
+from vlmexp.data.sources import find_sources
+from vlmexp.data.table import Rows
+from vlmexp.errors import DataError, Fault
 
 MAX_HELD_OUT_ROWS = 1000
-
-Splits = dict[str, list[Conversation]]
 
 
 @dataclass(frozen=True)
 class Data:
-    train: list[Conversation]
-    held_out: Splits  # "val" and "test", where there are any
+    splits: dict[str, Rows]  # train, val and test, where there are any
+    reads: dict[str, list[Read]]  # by split, one for each of its tables
+    faults: list[Fault]  # of the rows that the splits lack
+
+    @property
+    def train(self) -> Rows:
+        return self.splits["train"]
+
+    @property
+    def held_out(self) -> dict[str, Rows]:
+        return {name: rows for name, rows in self.splits.items() if name != "train" and rows}
 
     @cached_property
     def fingerprint(self) -> str:
-        """It changes with any text, picture or row order, and not with file names."""
+        """It changes with any text, picture, row order or rate of drawing, and not with file names."""
         digest = hashlib.sha256()
-        for name, conversations in {"train": self.train, **self.held_out}.items():
-            digest.update(name.encode())
-            for conversation in conversations:
-                digest.update(_content_hash(conversation))
+        for name, rows in {"train": self.splits.get("train", Rows([])), **self.held_out}.items():
+            digest.update(name.encode() + rows.column("hashes").tobytes())
+        if "train" in self.splits and any(len(rows) != count for rows, count in self.draws):
+            digest.update(repr([count for _, count in self.draws]).encode())
         return digest.hexdigest()
 
+    @cached_property
+    def draws(self) -> list[tuple[range, int]]:
+        """For each source: its training rows, and how many of them an epoch draws."""
+        reads, draws = self.reads["train"], []
+        edges = np.searchsorted(self.train.table_of, np.arange(len(reads) + 1)).tolist()
+        for read, start, end in zip(reads, edges, edges[1:], strict=False):
+            source = read.source
+            wanted = (end - start if source.rows_per_epoch is None else source.rows_per_epoch) * source.weight
+            draws.append((range(start, end), max(1, round(wanted)) if wanted and end > start else 0))
+        return draws
 
-def read_data(config: DataConfig, need_train: bool = True) -> Data:
-    sources = {"train": config.train if need_train or config.val == "auto" else None, "val": config.val}
-    splits: Splits = {}
-    faults = []
-    for name, source in {**sources, "test": config.test}.items():
-        if source not in (None, "auto"):
-            try:
-                splits[name] = read_conversations(str(source), config.image_root)
-            except DataError as error:
-                faults += error.faults
-    if faults:
+
+def data_cache(config: Config) -> Cache | None:
+    return Cache(config.cache.dir, config.cache.max_gb) if config.reuse.data else None
+
+
+def read_data(config: DataConfig, cache: Cache | None = None, need_train: bool = True) -> Data:
+    """Faulty rows are left out and listed. What becomes of the run is decided once the tokens are checked too."""
+    roles = ["train"] * (need_train or config.val == "auto") + ["val", "test"]
+    found = {role: find_sources(config, role) for role in roles if getattr(config, role) not in (None, "auto")}
+    reads = {role: [read_source(source, cache) for source in sources] for role, sources in found.items()}
+    faults = list(dict.fromkeys(fault for of_role in reads.values() for read in of_role for fault in read.faults))
+    splits = {role: Rows([read.table for read in of_role]) for role, of_role in reads.items()}
+    if config.val == "auto" and "train" in splits:
+        train, val = hold_out(splits.pop("train"), config.val_fraction)
+        splits, reads = {"train": train, "val": val, **splits}, reads | {"val": reads["train"]}
+    return Data({role: rows for role, rows in splits.items() if need_train or role != "train"}, reads, faults)
+
+
+def read_conversations(
+    path: str, config: DataConfig | None = None, cache: Cache | None = None, need_answer: bool = True
+) -> list[Conversation]:
+    """All the rows of one file or data set, read as `config` says."""
+    settings = (config or DataConfig()).model_copy(update={"test": path})
+    reads = [read_source(source, cache, need_answer) for source in find_sources(settings, "test")]
+    if faults := [fault for read in reads for fault in read.faults]:
         raise DataError(faults)
-    train = splits.pop("train", [])
-    if config.val == "auto":
-        train, val = hold_out(train, config.val_fraction)
-        splits = {"val": val, **splits} if val else splits
-    return Data(train, splits)
+    return list(Rows([read.table for read in reads]))
 
 
-def hold_out(conversations: Sequence[Conversation], fraction: float) -> tuple[list[Conversation], list[Conversation]]:
+def hold_out(rows: Rows, fraction: float) -> tuple[Rows, Rows]:
     """Split off about `fraction` of the rows so that no image is on both sides.
 
     The choice follows from content and not from the seed, so that all runs on one file are scored on the same rows.
     """
-    wanted = min(MAX_HELD_OUT_ROWS, max(1, round(fraction * len(conversations))))
-    held: set[int] = set()
-    groups = _linked_rows(conversations)
-    for group in sorted(groups, key=lambda rows: min(_content_hash(conversations[row]) for row in rows)):
-        if len(held) < wanted and len(held) + len(group) <= max(wanted, len(conversations) / 2):
-            held.update(group)
-    if len(held) == len(conversations):
-        held.clear()
-    return (
-        [conversation for row, conversation in enumerate(conversations) if row not in held],
-        [conversation for row, conversation in enumerate(conversations) if row in held],
-    )
+    wanted = min(MAX_HELD_OUT_ROWS, max(1, round(fraction * len(rows))))
+    groups = _linked_rows(rows)
+    sizes = np.bincount(groups)
+    by_hash = groups[np.argsort(rows.column("hashes").view(">u8")[:, 0], kind="stable")]
+    held, count = [], 0
+    for group in by_hash[np.sort(np.unique(by_hash, return_index=True)[1])]:
+        if count >= wanted:
+            break
+        if count + sizes[group] <= max(wanted, len(rows) / 2):
+            held.append(group)
+            count += int(sizes[group])
+    is_held = np.isin(groups, held if count < len(rows) else [])
+    return rows[~is_held], rows[is_held]
 
 
-def _linked_rows(conversations: Sequence[Conversation]) -> list[list[int]]:
-    """Rows that share an image, directly or through other rows. Rows without images are linked by their prompt."""
-    parent: dict[Hashable, Hashable] = {}
+def _linked_rows(rows: Rows) -> np.ndarray:
+    """A number per row, alike for those that share an image, directly or through other rows.
 
-    def root(key: Hashable) -> Hashable:
+    Rows without images are linked by their prompt.
+    """
+    parent: dict[int, int] = {}
+
+    def root(key: int) -> int:
         while parent.setdefault(key, key) != key:
             parent[key] = parent[parent[key]]
             key = parent[key]
         return key
 
-    keys: list[Sequence[Hashable]] = [conversation.images or [conversation.prompt] for conversation in conversations]
-    for first, *others in keys:
-        for other in others:
-            parent[root(other)] = root(first)
-    groups = defaultdict(list)
-    for row, (first, *_) in enumerate(keys):
-        groups[root(first)].append(row)
-    return list(groups.values())
-
-
-def _content_hash(conversation: Conversation) -> bytes:
-    turns = [
-        (message.role, [item if isinstance(item, str) else [item.digest] for item in message.content])
-        for message in conversation.messages
-    ]
-    return hashlib.sha256(ascii((turns, conversation.references)).encode()).digest()
+    users, images = rows.image_uses
+    is_other = images != rows.first_images[users]
+    for first, other in zip(rows.first_images[users[is_other]].tolist(), images[is_other].tolist(), strict=True):
+        parent[root(other)] = root(first)
+    keys = rows.first_images + rows.column("prompts")
+    linked = np.isin(keys, list(parent))
+    keys[linked] = [root(key) for key in keys[linked].tolist()]
+    return np.unique(keys, return_inverse=True)[1]

@@ -25,7 +25,7 @@ from vlmexp.threads import available_cores
 POLL_SECONDS = 0.05
 
 
-def run_ranks(config: Config, count: int) -> None:
+def run_ranks(config: Config, count: int, only_check: bool) -> None:
     """Return when all have finished. The first to fail ends the others, and its error is raised."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -39,7 +39,7 @@ def run_ranks(config: Config, count: int) -> None:
             own = {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
             environment = {"OMP_NUM_THREADS": str(max(1, available_cores() // count)), **os.environ, **own}
             # In a session of its own a worker gets Ctrl-C once, from here, and not from the terminal as well.
-            command = [sys.executable, "-m", __name__, str(folder)]
+            command = [sys.executable, "-m", __name__, str(folder), "check" if only_check else "train"]
             worker = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
             workers.append(stack.enter_context(worker))
             stack.callback(worker.kill)
@@ -68,7 +68,7 @@ def _failure(folder: Path, codes: list[int | None]) -> BaseException:
     return VlmexpError(f"A rank exited with status {next(filter(None, codes))}.")
 
 
-def _work(folder: Path) -> NoReturn:
+def _work(folder: Path, task: str) -> NoReturn:
     def end_with_the_launcher() -> None:
         os.read(0, 1)  # returns when its end of the pipe closes, however it died
         os._exit(1)
@@ -79,7 +79,8 @@ def _work(folder: Path) -> NoReturn:
     try:
         from vlmexp import commands
 
-        commands.train_here(Config.model_validate_json((folder / "config.json").read_bytes()))
+        config = Config.model_validate_json((folder / "config.json").read_bytes())
+        commands.train_here(config, only_check=task == "check")
     except (VlmexpError, Interrupted) as error:
         failure = error
     except Exception:
@@ -93,4 +94,4 @@ def _work(folder: Path) -> NoReturn:
 
 
 if __name__ == "__main__":
-    _work(Path(sys.argv[1]))
+    _work(Path(sys.argv[1]), sys.argv[2])

@@ -5,9 +5,9 @@ while they load, and evaluation needs them sharded as well.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy
@@ -25,6 +25,14 @@ from vlmexp.training.optim import make_optimizer
 from vlmexp.training.scaling import FIRST_SCALE, LossScale
 from vlmexp.tuning.assembly import trainable_weights
 from vlmexp.tuning.quantization import store_as_floats
+from vlmexp.tuning.selection import part_of
+
+
+class Norms(NamedTuple):
+    """Of a step's gradient, before clipping."""
+
+    total: float
+    by_part: dict[str, float]
 
 
 class Strategy(SingleDeviceStrategy):
@@ -49,6 +57,7 @@ class Strategy(SingleDeviceStrategy):
         model.needs_every_gradient = self.world_size > 1 or self.splits_optimizer
         self.forward = self.wrap(model)
         self.weights = trainable_weights(model)
+        self.parts = [part_of(model.family, name) for name in self.weights]
         self.optimizer = make_optimizer(self.weights, model.family, self.config.optim)
 
     def wrap(self, model: VisionLanguageModel) -> Callable[[Batch], Tensor]:
@@ -81,21 +90,31 @@ class Strategy(SingleDeviceStrategy):
         """The libraries take the mean over ranks. Undoing that before the backward pass could overflow float16."""
         return self.loss_scale.value / self.world_size
 
-    def update(self) -> float:
-        """Clip and step, unless the gradient is not finite. Return its norm before clipping."""
+    def update(self, by_part: bool = False, apply: bool = True) -> Norms:
+        """Clip and step, unless the gradient is not finite or is only to be measured. It is gone afterwards."""
         weights = list(self.weights.values())
         for weight in weights:  # likewise; momentum must not depend on which rank happened to touch a weight
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         gradients = [self.local(weight.grad) for weight in weights]
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True).item()
         norm = (math.sqrt(self.ranks.sum(norm**2)[0]) if self.shards_weights else norm) / self.gradient_scale
-        if math.isfinite(norm):
+        parts = self._by_part(gradients, self.shards_weights, self.gradient_scale) if by_part else {}
+        if apply and math.isfinite(norm):
             clipping = min(1, (self.config.optim.max_grad_norm or math.inf) / (norm + 1e-6))
             if (factor := clipping / self.gradient_scale) != 1:
                 torch._foreach_mul_(gradients, factor)
             self.optimizer.step()
         self.optimizer.zero_grad()
-        return norm
+        return Norms(norm, parts)
+
+    def _by_part(self, tensors: Iterable[Tensor], are_shards: bool, scale: float = 1.0) -> dict[str, float]:
+        """The norms of one tensor for each weight."""
+        squares = dict.fromkeys(self.parts, 0.0)
+        own = torch.stack([tensor.detach().norm().to(self.root_device) for tensor in tensors]).tolist()
+        for part, norm in zip(self.parts, own, strict=True):
+            squares[part] += norm**2
+        totals = self.ranks.sum(*squares.values()) if are_shards else squares.values()
+        return {part: math.sqrt(total) / scale for part, total in zip(squares, totals, strict=True)}
 
     def after_inference(self) -> None:
         pass

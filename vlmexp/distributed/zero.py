@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from vlmexp.batch import Batch
 from vlmexp.config.schema import Config
 from vlmexp.distributed.ranks import Ranks
-from vlmexp.distributed.strategies import Strategy
+from vlmexp.distributed.strategies import Norms, Strategy
 from vlmexp.distributed.zero_config import deepspeed_config
 from vlmexp.model import VisionLanguageModel
 
@@ -41,6 +41,7 @@ def _require_input_gradient(module: nn.Module, inputs: tuple[Any, ...]) -> tuple
 
 class Zero(Strategy):
     splits_optimizer = True
+    may_step = True
 
     def __init__(
         self, config: Config, ranks: Ranks, device: torch.device, dtype: torch.dtype, stage: int, width: int
@@ -51,6 +52,7 @@ class Zero(Strategy):
         self.deepspeed = _import_deepspeed(device)
         # DeepSpeed takes its device from this, which srun and a single process do not set.
         os.environ["LOCAL_RANK"] = str(device.index or 0)
+        self.deepspeed.utils.groups._WORLD_GROUP = None  # or a second run in one process would get the first one's
         self.deepspeed.init_distributed(dist_init_required=False)
 
     def shard(self, layer: nn.Module) -> None:
@@ -86,7 +88,7 @@ class Zero(Strategy):
         )
         # For a float32 model DeepSpeed would step on any gradient. It has the norm by the time that it calls this.
         step = self.optimizer.step
-        vars(self.optimizer)["step"] = lambda: step() if math.isfinite(self._norm()) else None
+        vars(self.optimizer)["step"] = lambda: step() if self.may_step and math.isfinite(self._norm()) else None
 
     def held_share(self) -> float:
         if not self.shards_weights:
@@ -99,12 +101,20 @@ class Zero(Strategy):
         self.engine.backward(closure_loss * self.world_size, scale_wrt_gas=False)
         return closure_loss
 
-    def update(self) -> float:
-        had_state = bool(self.optimizer.state)
+    def update(self, by_part: bool = False, apply: bool = True) -> Norms:
+        zero, had_state, parts = self.engine.optimizer, bool(self.optimizer.state), {}
+
+        def measure_and_step() -> None:  # only by now has DeepSpeed brought the gradients together
+            if by_part:
+                gradients = map(self.deepspeed.utils.safe_get_full_grad, self.weights.values())
+                parts.update(self._by_part(gradients, False, self.gradient_scale))
+            type(zero).step(zero)
+
+        vars(zero)["step"], self.may_step = measure_and_step, apply
         self.engine.step()
-        if not self.shards_weights and not had_state:
-            self.engine.optimizer._relink_hp_params_optimizer_state()  # it links only the first group's by itself
-        return self._norm()
+        if not self.shards_weights and not had_state and self.optimizer.state:
+            zero._relink_hp_params_optimizer_state()  # it links only the first group's by itself
+        return Norms(self._norm(), parts)
 
     def _norm(self) -> float:
         norm = float(self.engine.optimizer._global_grad_norm)

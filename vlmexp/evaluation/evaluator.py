@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -11,7 +11,6 @@ from vlmexp.batch import Example
 from vlmexp.chat import ChatEncoder
 from vlmexp.config.schema import EvalConfig
 from vlmexp.conversation import Conversation
-from vlmexp.data.splits import Splits
 from vlmexp.errors import VlmexpError, suggest
 from vlmexp.evaluation.metrics import METRICS
 from vlmexp.inference import OPEN_ENDED_TOKENS, VLM, Answer, Job
@@ -31,10 +30,10 @@ class Report:
 class Evaluator:
     """Making one tokenizes and checks the rows, which needs no weights."""
 
-    def __init__(self, splits: Splits, chat: ChatEncoder, config: EvalConfig) -> None:
+    def __init__(self, splits: Mapping[str, Sequence[Conversation]], chat: ChatEncoder, config: EvalConfig) -> None:
         self.chat = chat
         self.config = config
-        self.jobs = {name: self._jobs(rows[: config.max_rows]) for name, rows in splits.items()}
+        self.jobs = {name: self._jobs(list(rows[: config.max_rows])) for name, rows in splits.items()}
 
     @property
     def examples(self) -> list[Example]:

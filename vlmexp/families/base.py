@@ -18,7 +18,8 @@ from transformers import AutoModelForImageTextToText, PreTrainedModel
 from vlmexp import attention
 from vlmexp.batch import Batch, Example, Tensors
 from vlmexp.checkpoint import Checkpoint
-from vlmexp.config.schema import ModelConfig, Section, validate_section
+from vlmexp.config.schema import ModelConfig
+from vlmexp.config.section import Section, validate_section
 from vlmexp.errors import VlmexpError, first_line
 from vlmexp.families.merge import merge
 from vlmexp.images import ImageRef
@@ -53,6 +54,7 @@ class Family(ABC):
     bidirectional_images = False  # the tokens of an image all see each other
     added_ids = range(0)  # tokens that the template needs and the checkpoint's tables lack
     last_targets = ""  # text that is trained after the last answer's stop token
+    plain_captions = False  # its own trainer gives captions no chat markup
 
     # Set by `open`.
     config: Any
@@ -161,6 +163,11 @@ class Family(ABC):
 
     @abstractmethod
     def stages(self, model: PreTrainedModel) -> list[Stage]: ...
+
+    @property
+    def feature_width(self) -> int:
+        """Values in the last stage's output for each image token."""
+        return self.config.get_text_config().hidden_size
 
     def arrange(self, image: ImageRef, features: Tensors) -> Tensor:
         """The last stage's output as one vector per image token."""

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
-from vlmexp.config.schema import Section, validate_section
+from vlmexp.config.section import Section, validate_section
 from vlmexp.families.base import Family
 
 

@@ -20,6 +20,10 @@ class Qwen3VL(Qwen2_5VL):
         "language": ("model.language_model", "lm_head"),
     }
 
+    @property
+    def feature_width(self) -> int:
+        return super().feature_width * (1 + len(self.config.vision_config.deepstack_visual_indexes))
+
     def stages(self, model: PreTrainedModel) -> list[Stage]:
         visual = model.model.visual
         grouping = Grouping(visual.spatial_merge_size)

@@ -12,12 +12,12 @@ import torch
 import xxhash
 
 from vlmexp.batch import Batch, Example, Tensors
+from vlmexp.cache import Cache, Shelf
 from vlmexp.console import progress
+from vlmexp.conversation import Conversation
 from vlmexp.distributed.ranks import Ranks
-from vlmexp.errors import DataError
-from vlmexp.features.store import Cache, Shelf
 from vlmexp.hardware import dtype_name
-from vlmexp.images import ImageError, ImageRef
+from vlmexp.images import ImageRef
 from vlmexp.model import VisionLanguageModel
 from vlmexp.threads import prefetch
 
@@ -63,51 +63,41 @@ class FeatureSource:
         self.shelf = Shelf(cache, encoder_key(model)) if cache and model.frozen else None
         self.encoded = 0  # images that went through the frozen stages
 
-    def prepare(self, now: Sequence[Example], later: Sequence[Example] = ()) -> None:
-        """Fill the cache for the first examples, and prove that the images of both can be decoded."""
-        origins = {image: e.conversation.origin for e in reversed([*now, *later]) for image in e.images}
-        unproven = list(self.ranks.share(list(reversed(origins))))
+    def open(self, rows: Iterable[Conversation | Example]) -> None:
+        """Get ready to store features. Those of these rows' images are not evicted to make room."""
         if self.shelf is not None:
             about = {
                 "model": self.model.family.checkpoint.name,
                 "dtype": dtype_name(self.model.compute_dtype),
                 "cut": self.model.frozen.stages[-1].name,
             }
-            self.shelf.open(about, [image.digest for image in origins])
-            self.fill(now)
-            unproven = [image for image in unproven if image.digest not in self.shelf]
-        faults = []
-        with progress("Checking images", len(unproven), "image") as bar:
-            for image, fault in zip(unproven, prefetch(_decoding_fault, unproven), strict=True):
-                faults += [f"{origins[image]}: {fault}"] if fault else []
-                bar.update()
-        if faults := [fault for found in self.ranks.gather(faults) for fault in found]:
-            raise DataError(faults)
+            self.shelf.open(about, {image.digest for row in rows for image in row.images})
 
-    def fill(self, examples: Sequence[Example]) -> None:
-        """Encode and store the images that the cache lacks, each on one rank. A damaged image ends that early."""
+    def prepare(self, rows: Sequence[Conversation | Example]) -> None:
+        self.open(rows)
+        self.fill(rows)
+
+    def fill(self, rows: Iterable[Conversation | Example], park: bool = True) -> None:
+        """Encode and store the images that the cache lacks, each on one rank. Then the tower's memory is freed."""
         if self.shelf is None:
             return
-        images = list(dict.fromkeys(image for example in examples for image in example.images))
+        images = list(dict.fromkeys(image for row in rows for image in row.images))
         place = self.ranks.placement
-        damaged = self.ranks.max(not self._fill(self.shelf, self.ranks.share(images)))
-        if place.local_size < place.world_size and not damaged:  # each node may have a cache of its own
+        self._fill(self.shelf, self.ranks.share(images))
+        self.ranks.max(0)
+        if place.local_size < place.world_size:  # each node may have a cache of its own
             self._fill(self.shelf, images[place.local_rank :: place.local_size])
             self.ranks.max(0)
-        if not self.shelf.full:
+        if park and not self.shelf.full:
             self.model.frozen.park()
 
-    def _fill(self, shelf: Shelf, images: Sequence[ImageRef]) -> bool:
+    def _fill(self, shelf: Shelf, images: Sequence[ImageRef]) -> None:
         with shelf.claim([image.digest for image in images]):
             missing = [image for image in images if image.digest not in shelf]
             pixels = takewhile(lambda _: not shelf.full, zip(missing, prefetch(self._pixels, missing), strict=True))
             with progress("Encoding images", len(missing), "image") as bar:
-                try:
-                    for _ in self._encode(pixels):
-                        bar.update()
-                except ImageError:
-                    return False
-        return True
+                for _ in self._encode(pixels):
+                    bar.update()
 
     def fetch(self, examples: Iterable[Example]) -> dict[ImageRef, Fetched]:
         images = dict.fromkeys(image for example in examples for image in example.images)
@@ -152,11 +142,3 @@ def _groups(images: Iterable[tuple[ImageRef, Tensors]], budget: int) -> Iterator
             group, values = {}, 0
     if group:
         yield group
-
-
-def _decoding_fault(image: ImageRef) -> str | None:
-    try:
-        image.decode()
-    except ImageError as error:
-        return str(error)
-    return None

@@ -1,12 +1,13 @@
 """The schedule's steps, divided among the ranks, packed and fetched ahead of the model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lightning import LightningDataModule
 
 from vlmexp.batch import Batch, Example
 from vlmexp.config.schema import Config
+from vlmexp.data.examples import Examples
 from vlmexp.data.packing import pack
 from vlmexp.data.schedule import Schedule, Step
 from vlmexp.distributed.balance import balance
@@ -33,7 +34,7 @@ class StepData(LightningDataModule):
 
     def __init__(
         self,
-        examples: Sequence[Example],
+        examples: Examples,
         schedule: Schedule,
         features: FeatureSource,
         filler: Batch,
@@ -51,7 +52,7 @@ class StepData(LightningDataModule):
         return batch  # micro-batches move one at a time
 
     def _load(self, step: Step) -> LoadedStep:
-        examples = [self.examples[row] for row in step.rows]
+        examples = self.examples.of(step)
         family, ranks, share = self.features.model.family, self.features.ranks, bool(self.config.reuse.prefix)
         shares = balance(examples, ranks.size, share)
         packed = [pack(own, family, self.config.trainer.micro_batch_tokens, share) for own in shares]

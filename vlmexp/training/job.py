@@ -13,13 +13,14 @@ import torch.distributed as dist
 from lightning import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
+from vlmexp.checks.report import describe_data
 from vlmexp.config.schema import Config
-from vlmexp.console import say
+from vlmexp.console import labelled, say
 from vlmexp.data.splits import Data
 from vlmexp.distributed.placement import Placement
 from vlmexp.distributed.ranks import Ranks
 from vlmexp.distributed.support import strategy_name
-from vlmexp.errors import Interrupted, VlmexpError
+from vlmexp.errors import FAULTS_SHOWN, Interrupted, VlmexpError
 from vlmexp.evaluation.evaluator import Report
 from vlmexp.files import json_lines, write_text
 from vlmexp.hardware import dtype_name, peak_memory, pick_device
@@ -29,12 +30,14 @@ from vlmexp.training.checkpoints import Checkpoints, list_checkpoints, read_weig
 from vlmexp.training.data import StepData
 from vlmexp.training.loggers import check_logger, open_logger
 from vlmexp.training.module import FineTuning
-from vlmexp.training.setup import set_up
+from vlmexp.training.setup import check_data, set_up
 from vlmexp.training.summary import shortcuts
 from vlmexp.weights.saving import save_weights
 
 
-def run_job(config: Config, data: Data, run: Run, placement: Placement | None, data_seconds: float) -> dict[str, Any]:
+def run_job(
+    config: Config, data: Data, run: Run, placement: Placement | None, data_seconds: float, only_check: bool = False
+) -> dict[str, Any]:
     ranks = Ranks(placement)
     name = strategy_name(config, ranks.size)
     device = pick_device(config.trainer.accelerator, ranks.placement.local_rank)
@@ -43,7 +46,9 @@ def run_job(config: Config, data: Data, run: Run, placement: Placement | None, d
     if name != "single_device":
         ranks.connect(device)
     try:
-        result = TrainingJob(config, data, run, ranks, device, name, data_seconds).execute()
+        job = TrainingJob(config, data, run, ranks, device, name, data_seconds, only_check)
+        result = {} if only_check else job.execute()
+        del job
     except BaseException as error:
         if isinstance(error, Interrupted):  # on all ranks: wait until the first has closed its logs
             ranks.max(0)
@@ -59,7 +64,15 @@ def run_job(config: Config, data: Data, run: Run, placement: Placement | None, d
 
 class TrainingJob:
     def __init__(
-        self, config: Config, data: Data, run: Run, ranks: Ranks, device: torch.device, name: str, data_seconds: float
+        self,
+        config: Config,
+        data: Data,
+        run: Run,
+        ranks: Ranks,
+        device: torch.device,
+        name: str,
+        data_seconds: float,
+        only_check: bool,
     ) -> None:
         self.config, self.run, self.ranks, self.strategy_name = config, run, ranks, name
         self.fingerprint = data.fingerprint
@@ -68,13 +81,17 @@ class TrainingJob:
         ranks.first(lambda: check_logger(config.logger))
         self.clock = Stopwatch()
         self.clock.add(data_seconds)
-        self.setup = set_up(config, data, run, ranks, device, name, self.clock)
+        examples = check_data(config, data, run, name, self.clock)
+        if not only_check:  # which has printed this, and more
+            say(labelled(describe_data(examples, FAULTS_SHOWN)))
+        self.setup = set_up(examples, run, ranks, device, name, self.clock)
         self.checkpoints = Checkpoints(run.checkpoints, self.setup.strategy, f"{name} on {ranks.size} processes")
         if self.setup.warm_start:
             self.checkpoints.load_weights(self.setup.warm_start)
 
     def execute(self) -> dict[str, Any]:
         config, run, ranks = self.config, self.run, self.ranks
+        self.setup.features.fill(self.setup.with_images)
         with ExitStack() as stack:
             inputs = ranks.first(lambda: self._claim(stack))
             if result := ranks.first(run.result):
@@ -103,6 +120,7 @@ class TrainingJob:
         }
         if not run.result():
             run.begin(self.config, inputs)
+            run.list_skipped(self.setup.examples.data.faults)
         return inputs
 
     def _resume(self) -> int:
@@ -186,6 +204,7 @@ class TrainingJob:
             "metrics": report.metrics,
             "groups": report.groups,
             **{"steps" if name == "step" else name: value for name, value in asdict(self.totals).items()},
+            "rows_skipped": len({fault.origin for fault in setup.examples.data.faults}),
             "strategy": self.strategy_name,
             "offload": self.config.strategy.offload,
             "world_size": self.ranks.size,

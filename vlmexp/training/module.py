@@ -38,7 +38,7 @@ class FineTuning(LightningModule):
                 share = strategy.forward(self.features.attach(batch, step.images)).sum() * weight
                 self.manual_backward(share)
             own_loss += share.detach()
-        norm = strategy.update()
+        norm = strategy.update().total
 
         (loss,) = ranks.sum(own_loss.item())
         was_skipped = strategy.loss_scale.record(math.isfinite(norm))

@@ -1,34 +1,37 @@
 """Everything that can fail before step 1. Nothing is written to the run folder."""
 
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import torch
 from transformers.utils import is_flash_attn_2_available
 
 from vlmexp import libraries
-from vlmexp.batch import Batch, Example
+from vlmexp.batch import Batch
+from vlmexp.cache import Cache
 from vlmexp.chat import ChatEncoder
 from vlmexp.checkpoint import Checkpoint
-from vlmexp.checks import check_generic_model
+from vlmexp.checks.generic import check_generic_model
+from vlmexp.checks.gradients import check_gradients, probe_example
 from vlmexp.config.identity import result_settings
 from vlmexp.config.schema import Config
-from vlmexp.console import say
-from vlmexp.conversation import Conversation
+from vlmexp.console import labelled, say
+from vlmexp.data.examples import Examples, check_tokens
 from vlmexp.data.packing import pack
 from vlmexp.data.probes import filler_conversation
 from vlmexp.data.schedule import Schedule
-from vlmexp.data.splits import Data
+from vlmexp.data.splits import Data, data_cache
+from vlmexp.data.table import Rows
 from vlmexp.distributed.ranks import Ranks
 from vlmexp.distributed.strategies import Ddp, Fsdp, Strategy
 from vlmexp.distributed.support import check_model
 from vlmexp.distributed.zero import Zero
-from vlmexp.errors import VlmexpError
+from vlmexp.errors import DataError, VlmexpError
 from vlmexp.evaluation.evaluator import Evaluator
 from vlmexp.families import open_family
 from vlmexp.families.base import Family, within
 from vlmexp.features.source import FeatureSource
-from vlmexp.features.store import Cache
 from vlmexp.hardware import pick_dtype, return_freed_memory
 from vlmexp.inference import VLM
 from vlmexp.model import VisionLanguageModel
@@ -49,33 +52,40 @@ class Setup:
     strategy: Strategy
     features: FeatureSource
     vlm: VLM
-    examples: list[Example]
+    examples: Examples
     schedule: Schedule
+    with_images: Rows  # enough of the rows that are trained on to bring every image
     evaluator: Evaluator
     filler: Batch
     warm_start: Path | None  # a checkpoint
     held_share: float
 
 
-def set_up(
-    config: Config, data: Data, run: Run, ranks: Ranks, device: torch.device, strategy_name: str, clock: Stopwatch
-) -> Setup:
-    dtype = pick_dtype(config.model.dtype, device)
-    warm_start = _find_warm_start(config) if config.init_from and not list_checkpoints(run.checkpoints) else None
-    with clock.paused():
-        libraries.settle()
-        revision = run.inputs().get("model_revision", config.model.revision)
-        family = open_family(Checkpoint.open(str(config.model.path), revision), config.model)
+def check_data(config: Config, data: Data, run: Run, strategy_name: str, clock: Stopwatch) -> Examples:
+    """All that needs no weights."""
+    try:
+        with clock.paused():
+            libraries.settle()
+            revision = run.inputs().get("model_revision", config.model.revision)
+            family = open_family(Checkpoint.open(str(config.model.path), revision), config.model)
+    except VlmexpError as error:
+        if data.faults and config.data.on_fault == "stop":
+            raise DataError(data.faults, f"Also: {error}") from error
+        raise
     module_paths(family, [*config.tuning.lora, *config.optim.part_lr, *config.quantization.parts])
     trains_more = bool(config.tuning.targets or {*config.tuning.lora, *config.tuning.full} - {"language"})
     check_model(strategy_name, family.packing == "tree", trains_more)
+    return check_tokens(data, ChatEncoder(family, config.data), config, data_cache(config))
 
-    if config.trainer.overfit:
-        rows = [data.train[row] for row in next(_schedule(data.train, config).steps()).rows]
-        data = Data(rows, {"val": rows})
-    schedule = _schedule(data.train, config)
-    chat = ChatEncoder(family, config.data.max_length)
-    examples = chat.encode(data.train)
+
+def set_up(
+    examples: Examples, run: Run, ranks: Ranks, device: torch.device, strategy_name: str, clock: Stopwatch
+) -> Setup:
+    """Load the model, and prove on one row that it trains as it is meant to."""
+    config, data, chat, family = examples.config, examples.data, examples.chat, examples.chat.family
+    dtype = pick_dtype(config.model.dtype, device)
+    warm_start = _find_warm_start(config) if config.init_from and not list_checkpoints(run.checkpoints) else None
+    schedule = examples.schedule()
     evaluator = Evaluator(data.held_out, chat, config.eval)
     (filler,) = pack(ChatEncoder(family).encode([filler_conversation()]), family, 1)
 
@@ -86,7 +96,7 @@ def set_up(
         tuned = assemble(family, config, dtype, device, strategy.shard)
         model = _configure(tuned, config, chat)
         strategy.prepare(model)
-    if not any(row.images for row in data.train) and not tuned.selection.touches(family.parts["language"]):
+    if not len(data.train.images) and not tuned.selection.touches(family.parts["language"]):
         raise VlmexpError("Only the vision side is set to train, and no training row has an image.")
     cache = Cache(config.cache.dir, config.cache.max_gb) if config.reuse.features else None
     features = FeatureSource(model, cache, ranks)
@@ -95,13 +105,17 @@ def set_up(
     if strategy.shards_weights:
         execution += f", each holding {held_share:.0%} of the parameters"
         execution += "; the frozen vision side is loaded only to encode images" if model.frozen else ""
-    first = examples[next(schedule.steps()).rows[0]]
-    say(summarise(config, tuned, execution, features, data, schedule, chat, first))
+    say(summarise(tuned, execution, features, examples, schedule))
     if model.tuned_stages and model.needs_every_gradient:
         model.spare_image()  # while the frozen stages are at hand
-    features.prepare([examples[row] for row in schedule.rows_used()], evaluator.examples)
+    with_images, probe = data.train[schedule.visits() > 0].covering_images(), probe_example(examples, schedule)
+    features.open(chain(with_images, evaluator.examples))
+    features.fill([probe], park=False)
+    say(labelled([("real step", check_gradients(tuned, strategy, features, probe))]))
     vlm = VLM(model, config, features, chat, filler if strategy.splits_optimizer else None)
-    return Setup(tuned, strategy, features, vlm, examples, schedule, evaluator, filler, warm_start, held_share)
+    return Setup(
+        tuned, strategy, features, vlm, examples, schedule, with_images, evaluator, filler, warm_start, held_share
+    )
 
 
 def _make_strategy(
@@ -149,9 +163,3 @@ def _find_warm_start(config: Config) -> Path:
     if not is_checkpoint and not list_checkpoints(source.checkpoints):
         raise VlmexpError(f"init_from: {path} has no checkpoint. Export it, and give the export as model.path.")
     return path if is_checkpoint else list_checkpoints(source.checkpoints)[-1]
-
-
-def _schedule(conversations: list[Conversation], config: Config) -> Schedule:
-    group_size = config.data.questions_per_image if config.data.schedule == "grouped" else 1
-    limits = config.trainer.max_epochs, config.trainer.max_steps
-    return Schedule(conversations, config.batch_size, config.seed, group_size, *limits)

@@ -2,11 +2,10 @@
 
 from collections import Counter
 
-from vlmexp.batch import Example
-from vlmexp.chat import ChatEncoder
 from vlmexp.config.schema import Config
+from vlmexp.console import labelled
+from vlmexp.data.examples import Examples
 from vlmexp.data.schedule import Schedule
-from vlmexp.data.splits import Data
 from vlmexp.families.base import within
 from vlmexp.features.source import FeatureSource
 from vlmexp.hardware import dtype_name
@@ -38,29 +37,13 @@ def shortcuts(config: Config, features: FeatureSource) -> dict[str, tuple[bool, 
     return {"features": cached, "prefix": shared}
 
 
-def summarise(
-    config: Config,
-    tuned: Tuned,
-    execution: str,
-    features: FeatureSource,
-    data: Data,
-    schedule: Schedule,
-    chat: ChatEncoder,
-    example: Example,
-) -> str:
-    model = features.model
-    splits = {"train": data.train, **data.held_out}
-    counts = [
-        f"{name} {len(rows):,} rows on {len({image for row in rows for image in row.images}):,} images"
-        for name, rows in splits.items()
-    ]
-    if config.data.val == "auto" and "val" not in splits:
-        counts.append("too few images to hold any out")
+def summarise(tuned: Tuned, execution: str, features: FeatureSource, examples: Examples, schedule: Schedule) -> str:
+    model, config = features.model, examples.config
+    example = examples.of(next(schedule.steps()))[0]
     lines = [
         ("model", f"{model.family.checkpoint.name}, {dtype_name(model.compute_dtype)} on {model.device.type}"),
         *_parts(tuned, config),
         ("strategy", execution),
-        ("data", "; ".join(counts)),
         ("steps", f"{len(schedule):,} of {config.batch_size} conversations, {schedule.steps_per_epoch:,} per epoch"),
         *(
             (f"reuse.{name}", f"{'on' if on else 'off'}: {detail}")
@@ -68,11 +51,11 @@ def summarise(
         ),
         ("example", f"{example.conversation.origin}, with its targets in [[ ]]"),
     ]
-    text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in chat.show(example))
+    text = examples.chat.show(example)
     if len(text) > EXAMPLE_CHARACTERS:
         text = f"{text[: EXAMPLE_CHARACTERS // 3]} ... {text[-2 * EXAMPLE_CHARACTERS // 3 :]}"
     lines += [("", line) for line in text.split("\n")]
-    return "\n".join(f"{label:<16}{value}" for label, value in lines)
+    return labelled(lines)
 
 
 def _parts(tuned: Tuned, config: Config) -> list[tuple[str, str]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from vlmexp import libraries
 from vlmexp.chat import ChatEncoder
 from vlmexp.checkpoint import Checkpoint
-from vlmexp.checks import check_generic_model
+from vlmexp.checks.generic import check_generic_model
 from vlmexp.config.schema import ModelConfig, QuantizationConfig, TuningConfig
 from vlmexp.errors import VlmexpError
 from vlmexp.families import open_family
@@ -55,6 +55,13 @@ class Source:
                 raise VlmexpError(f"{folder} fits only the quantized base that it was trained on: {trained_on}.")
             quantization = QuantizationConfig(**trained_on)
         return cls(open_family(base, settings), folder, quantization or QuantizationConfig())
+
+    def load_for_inference(self, dtype: str, device: str) -> VisionLanguageModel:
+        target = pick_device(device)
+        model, _ = self.load(pick_dtype(dtype, target), target)
+        if model.family.packing == "padded":
+            check_generic_model(model, ChatEncoder(model.family))
+        return model
 
     def load(
         self, dtype: torch.dtype, device: torch.device, dense: bool = False
@@ -111,13 +118,3 @@ class Source:
                 layer.weight.data = weight.to(dtype)
         vars(net).update({} if dense else peft_flags(quantization))
         return [f"{path}.weight" for path in dict.fromkeys([*paths, *offsets])]
-
-
-def load_model(
-    path: str, settings: ModelConfig, device: str, quantization: QuantizationConfig | None = None
-) -> VisionLanguageModel:
-    target = pick_device(device)
-    model, _ = Source.find(path, settings, quantization).load(pick_dtype(settings.dtype, target), target)
-    if model.family.packing == "padded":
-        check_generic_model(model, ChatEncoder(model.family))
-    return model

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from vlmexp.batch import Tensors
-from vlmexp.config.schema import Section
+from vlmexp.config.section import Section
 from vlmexp.families.base import Stage
 from vlmexp.families.blocks import normalised
 from vlmexp.families.ovis.modeling import OvisConfig, OvisModel
@@ -30,6 +30,7 @@ class Ovis(PortedFamily):
         "language": ("llm",),
     }
     unused = tuple(f"visual_tokenizer.backbone.{path}" for path in ("post_layernorm", "head", "trunk.post_trunk_norm"))
+    plain_captions = True
 
     class Preprocessing(Section):
         max_partition: PositiveInt = 9

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import Ovis2_5Config, Ovis2_5ImageProcessorPil, PreTrainedModel
 
 from vlmexp.batch import Tensors
-from vlmexp.config.schema import Section
+from vlmexp.config.section import Section
 from vlmexp.errors import VlmexpError
 from vlmexp.families.base import Stage
 from vlmexp.families.blocks import bypass

@@ -12,7 +12,8 @@ from transformers import PreTrainedModel
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from vlmexp.batch import Batch, Tensors
-from vlmexp.config.schema import Section, Share
+from vlmexp.config.schema import Share
+from vlmexp.config.section import Section
 from vlmexp.families.base import Stage
 from vlmexp.families.blocks import layer_outputs, merge_blocks, normalised
 from vlmexp.families.ported import PortedFamily, turns

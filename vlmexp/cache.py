@@ -1,17 +1,19 @@
-"""The feature cache on disk, shared by every run of one user.
+"""The cache on disk, shared by every run of one user.
 
     <root>/features/<encoder key>/about.json
     <root>/features/<encoder key>/<image digest>.entry    a checksum, then the tensors as safetensors
+    <root>/features/data/<key>.entry                      checked rows, and images that are no files of their own
 
 Entries appear by rename and are checked on every read, so no crash or concurrent run can cause wrong features.
 """
 
 import os
 import shutil
-from collections.abc import Collection, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 from filelock import FileLock
@@ -20,7 +22,9 @@ from platformdirs import user_cache_path
 from vlmexp.console import say
 from vlmexp.files import PARTIAL_SUFFIX, atomic, read_json, remove, write_json
 
+DATA_SHELF = "data"
 ENTRY_SUFFIX = ".entry"
+SCRATCH_PREFIX = ".scratch-"
 CHECKSUM_BYTES = 16
 FREE_DISK_SHARE = 0.25
 
@@ -72,11 +76,12 @@ class Cache:
 
 
 class Shelf:
-    """The entries of one encoder. A failure to store is never an error: those images are encoded when needed."""
+    """The entries of one encoder, or of the data. A failure to store is never an error: that work is done again."""
 
     def __init__(self, cache: Cache, key: str) -> None:
         self.cache = cache
         self.key = key
+        self.holds = "data" if key == DATA_SHELF else "features"
         self.folder = cache.folder / key
         self.limit = 0
         self.evictable: list[Entry] = []
@@ -91,6 +96,9 @@ class Shelf:
             with self.cache.locked():
                 for abandoned in self.cache.folder.glob(f"*/.*{ENTRY_SUFFIX}.*{PARTIAL_SUFFIX}"):
                     abandoned.unlink()
+                for abandoned in self.folder.glob(f"{SCRATCH_PREFIX}*"):
+                    if time.time() - abandoned.stat().st_mtime > 24 * 3600:
+                        abandoned.unlink()
                 entries = self.cache.entries()
                 used = sum(entry.size for entry in entries)
                 self.cache.record_size(used)  # counting afresh mends what a killed run left wrong
@@ -126,15 +134,29 @@ class Shelf:
         return payload
 
     def put(self, name: str, payload: bytes) -> None:
+        entry = self._checksum(name, payload) + payload
+        self._store(name, len(entry), lambda partial: partial.write_bytes(entry))
+
+    def put_file(self, name: str, path: Path) -> None:
+        """Take in a large file from this shelf's folder. Whoever reads it must check it."""
+        self._store(name, path.stat().st_size, lambda partial: partial.hardlink_to(path))
+
+    def open_file(self, name: str) -> BinaryIO | None:
+        with suppress(OSError):
+            os.utime(self._path(name))
+            return self._path(name).open("rb")
+        return None
+
+    def _store(self, name: str, size: int, write: Callable[[Path], object]) -> None:
         # A damaged entry is replaced even in a full cache, since its room is already counted.
         if self.full and name not in self:
             return
-        entry = self._checksum(name, payload) + payload
         try:
             with self.cache.locked():
-                if name in self or self._reserve(len(entry)):
+                held = self._path(name).stat().st_size if name in self else 0
+                if held >= size or self._reserve(size - held):
                     with atomic(self._path(name), durable=False) as partial:
-                        partial.write_bytes(entry)
+                        write(partial)
                 else:
                     self._stop(f"it has reached its limit of {self.limit / 1e9:.3g} GB (cache.max_gb)")
         except OSError as error:
@@ -165,7 +187,7 @@ class Shelf:
 
     def _stop(self, reason: str) -> None:
         if not self.full:
-            say(f"The feature cache {self.cache.root} takes no more: {reason}. Other images are encoded as needed.")
+            say(f"The cache {self.cache.root} takes no more {self.holds}: {reason}. That work is repeated as needed.")
         self.full = reason
 
     def _path(self, name: str) -> Path:

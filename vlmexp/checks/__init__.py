@@ -1,0 +1,1 @@
+"""What `vlmexp check` reports, and `vlmexp train` proves before step 1."""

@@ -1,0 +1,105 @@
+"""What the data holds and what the run will make of it. No weights are needed."""
+
+from itertools import islice
+
+import numpy as np
+import torch
+
+from vlmexp.checks.estimates import Estimates
+from vlmexp.data.examples import Examples
+from vlmexp.data.packing import pack
+from vlmexp.data.schedule import Schedule
+from vlmexp.data.splits import Data
+from vlmexp.distributed.balance import balance
+from vlmexp.errors import list_faults
+
+SAMPLED_STEPS = 16
+SOURCES_SHOWN = 20
+
+Lines = list[tuple[str, str]]
+
+
+def describe_data(examples: Examples, faults_shown: int | None) -> Lines:
+    data, lines = examples.data, []
+    for name, rows in data.splits.items():
+        text_only = np.count_nonzero(rows.first_images == 0)
+        counted = f"{len(rows):,} rows on {len(rows.images):,} images" + f", {text_only:,} with none" * bool(text_only)
+        lines.append((name, counted if rows else "none: there are too few images to hold any out"))
+        if name == "train" and not examples.config.trainer.overfit:
+            lines += [("", line) for line in _sources(data)]
+    for name, rows in data.held_out.items() if "train" in data.splits else ():
+        users, images = rows.image_uses
+        if (shared := np.isin(images, data.train.images)).any():
+            lines.append(
+                (
+                    "notice",
+                    f"{len(np.unique(images[shared])):,} images are in both train and {name}, so its scores may "
+                    f"flatter the model; the first is in {rows[int(users[shared][0])].origin}",
+                )
+            )
+    if data.faults:
+        lines.append(("skipped", f"{len({fault.origin for fault in data.faults}):,} faulty rows"))
+        lines += [("", line) for line in list_faults(data.faults, faults_shown)]
+    tokens, targets, image_tokens = examples.counts["train"]
+    lines.append(("tokens per row", f"{_spread(tokens)}; the limit is {examples.chat.max_length:,}"))
+    if image_tokens.any():
+        lines.append(("image tokens", f"{_spread(image_tokens)}; {image_tokens.sum() / tokens.sum():.0%} of all"))
+    return [*lines, ("target tokens", f"{_spread(targets)}; {targets.sum() / tokens.sum():.1%} of all")]
+
+
+def describe_costs(examples: Examples, schedule: Schedule, dtype: torch.dtype, strategy: str, ranks: int) -> Lines:
+    config, family, data = examples.config, examples.chat.family, examples.data
+    estimates, share = Estimates(examples, dtype), bool(config.reuse.prefix)
+    steps = [examples.of(step) for step in islice(schedule.steps(), SAMPLED_STEPS)]
+    shares = [own for step in steps for own in balance(step, ranks, share)]
+    batches = [batch for own in shares for batch in pack(own, family, config.trainer.micro_batch_tokens, share)]
+    computed = sum(len(batch.ids) for batch in batches) / sum(len(example) for step in steps for example in step)
+    reuse = f"the decoder computes about {computed:.0%} of the rows' tokens"
+
+    cached = "nothing is cached"
+    if per_token := estimates.cached_bytes_per_token():
+        visits = schedule.visits()
+        trained = data.train[visits > 0]
+        if len(trained.images):
+            reuse += (
+                f"; an encoded image is used {visits[data.train.image_uses[0]].sum() / len(trained.images):.1f} times"
+            )
+        distinct = len(np.unique(np.concatenate([rows.images for rows in [trained, *data.held_out.values()]])))
+        uses = sum(len(rows.image_uses[0]) for rows in data.splits.values())
+        per_image = sum(counts.image_tokens.sum() for counts in examples.counts.values()) / max(uses, 1)
+        cached = f"about {_size(distinct * per_image * per_token)} on disk, for {distinct:,} images"
+
+    counts, largest = examples.counts["train"], max(batches, key=lambda batch: len(batch.ids))
+    tokens = max(len(largest.ids), int(counts.tokens.max()))
+    image_tokens = max(len(largest.image_slots), int(counts.image_tokens.max()))
+    memory = estimates.memory(strategy, ranks, tokens, image_tokens, max(len(largest.targets), counts.targets.max()))
+    return [
+        ("expected reuse", reuse),
+        ("feature cache", cached),
+        (
+            "memory",
+            f"about {_size(memory.total)} per device: weights {_size(memory.weights)}, gradients and optimizer "
+            f"{_size(memory.optimizer)}, activations {_size(memory.activations)} at {tokens:,} tokens",
+        ),
+    ]
+
+
+def _sources(data: Data) -> list[str]:
+    lines = []
+    for read, (rows, drawn) in zip(data.reads["train"], data.draws, strict=True):
+        notes = [f"{drawn:,} drawn per epoch"] if drawn != len(rows) else []
+        if read.image_root != str(read.source.image_roots[0]):
+            notes.append(f"images from {read.image_root}")
+        if notes or len(data.draws) > 1:
+            lines.append(", ".join([f"{read.source.name}: {len(rows):,} rows", *notes]))
+    return lines[:SOURCES_SHOWN] + [f"... and {len(lines) - SOURCES_SHOWN} more"] * (len(lines) > SOURCES_SHOWN)
+
+
+def _spread(counts: np.ndarray) -> str:
+    least, median, high, most = np.percentile(counts, [0, 50, 95, 100], method="nearest")
+    return f"least {least:,}, median {median:,}, 95th percentile {high:,}, most {most:,}"
+
+
+def _size(count: float) -> str:
+    unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if count >= s), ("kB", 1e3))
+    return f"{count / scale:,.1f} {unit}"

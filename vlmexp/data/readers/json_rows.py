@@ -1,0 +1,90 @@
+"""JSON Lines, a JSON list of rows, or an object that holds one. The content decides which, not the name."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from vlmexp.data.layouts import CHATS, JSON, QUESTIONS, Fields
+from vlmexp.data.readers.text import open_text
+from vlmexp.errors import RowError, VlmexpError
+
+CHUNK = 2**20
+_SPACE = re.compile(r"\s*")
+
+
+def read_json_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    if (whole := read_json_object(path)) is not None:
+        yield from _numbered(_rows_within(whole, path))
+        return
+    with open_text(path) as file:
+        is_list = file.read(CHUNK).lstrip().startswith("[")
+        file.seek(0)
+        yield from _numbered(_list_items(file, path)) if is_list else _lines(file)
+
+
+def read_json_object(path: Path) -> dict[str, Any] | None:
+    """The file's content if all of it is one object, unless its name says JSON Lines."""
+    with open_text(path) as file:
+        text = file.read(CHUNK)
+        if path.suffix.lower() != ".json" or not text.lstrip().startswith("{") or re.search(r"}\s*\n{", text):
+            return None
+        try:
+            return JSON.decode(text + file.read())
+        except json.JSONDecodeError as error:
+            if error.msg == "Extra data":
+                return None
+            raise VlmexpError(f"{path}:{error.lineno}: this is not valid JSON ({error.msg}).") from error
+
+
+def _rows_within(whole: dict[str, Any], path: Path) -> list[Any]:
+    lists = [name for name, value in whole.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if not lists or Fields(whole).first((*CHATS, *QUESTIONS)):
+        return [whole]
+    if len(lists) > 1:
+        raise VlmexpError(
+            f"{path} holds several lists ({', '.join(lists)}), and any might be the rows. Save one alone."
+        )
+    return whole[lists[0]]
+
+
+def _numbered(rows: Iterator[Any] | list[Any]) -> Iterator[tuple[str, Any]]:
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _lines(file: TextIO) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(file, 1):
+        if line := line.strip().removeprefix("\ufeff"):  # joined files each bring their mark
+            try:
+                yield str(number), JSON.decode(line)
+            except json.JSONDecodeError as error:
+                yield str(number), RowError(f"this is not a whole JSON object ({error.msg} at column {error.colno})")
+
+
+def _list_items(file: TextIO, path: Path) -> Iterator[Any]:
+    """One at a time: a million rows, decoded together, would take gigabytes."""
+    text, lines_dropped = file.read(CHUNK), 0
+    at = text.index("[") + 1
+
+    def after_space(index: int) -> int:
+        return _SPACE.match(text, index).end()  # type: ignore[union-attr]
+
+    while True:
+        try:
+            if text.startswith("]", end := after_space(at)):
+                break
+            row, end = JSON.raw_decode(text, end)
+            if text[(end := after_space(end)) : end + 1] not in (",", "]"):
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, end)
+        except json.JSONDecodeError as error:
+            if not (more := file.read(max(CHUNK, len(text) - at))):
+                line = lines_dropped + error.lineno
+                raise VlmexpError(f"{path}:{line}: this is not valid JSON ({error.msg}).") from error
+            text, at, lines_dropped = text[at:] + more, 0, lines_dropped + text.count("\n", 0, at)
+        else:
+            at = end + (text[end] == ",")
+            yield row
+    if (text[end + 1 :] + file.read()).strip():
+        line = lines_dropped + text.count("\n", 0, end) + 1
+        raise VlmexpError(f"{path}:{line}: the list of rows ends here, but the file goes on.")
