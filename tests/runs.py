@@ -16,6 +16,9 @@ from samples import read_csv, read_jsonl, relative_error
 # With so large an epsilon Adam no longer hides the scale of the gradient. Some steps clip and some do not.
 EXPOSING = ["optim.lr=0.1", "optim.eps=1", "optim.weight_decay=0.01", "optim.max_grad_norm=2"]
 
+# Columns that depend on how the work was done.
+EXECUTION = {"seconds", "train/tokens", "vocabulary/entropy", "vocabulary/used"}
+
 
 def trained_weights(run):
     files = sorted([*run.glob("adapter/*.safetensors"), *run.glob("model/*.safetensors")])
@@ -25,7 +28,7 @@ def trained_weights(run):
 def assert_same_run(actual, expected, tolerance=1e-5):
     for file in ("metrics.csv", "evaluations.csv"):
         for ours, theirs in zip(read_csv(actual / file), read_csv(expected / file), strict=True):
-            for name in theirs.keys() - {"seconds", "train/tokens"}:
+            for name in theirs.keys() - EXECUTION:
                 assert ours[name] == pytest.approx(theirs[name], rel=tolerance), (file, theirs["step"], name)
     assert relative_error(trained_weights(actual), trained_weights(expected)) <= tolerance
     answers = [

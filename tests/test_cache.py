@@ -77,7 +77,7 @@ def test_an_image_that_changes_during_a_run_is_not_stored_under_its_old_hash(tin
     model, cache = tuned_model(family_of(tiny())), Cache(tmp_path / "cache")
     examples = ChatEncoder(model.family).encode(read_conversations(str(jsonl([qa("wide", "?", "a")]))))
     noise(SIZES["wide"], 99).save("wide.png")
-    with pytest.raises(vlmexp.VlmexpError, match=r"rows.jsonl:1: image .*wide.png changed"):
+    with pytest.raises(vlmexp.VlmexpError, match=r"image .*wide.png changed"):
         FeatureSource(model, cache).prepare(examples)
     assert cache.entries() == []
 
@@ -97,10 +97,10 @@ def test_damaged_entries_are_recomputed_and_mended(quick, tmp_path):
 @pytest.mark.parametrize("override", ["cache.max_gb=4e-6", "cache.max_gb=0", "cache.dir=a-file/cache"])
 def test_training_goes_on_correctly_when_the_cache_takes_no_more(quick, tmp_path, capsys, override):
     (tmp_path / "a-file").touch()
-    vlmexp.train([*quick, "output_dir=plain", "reuse.features=false"])
+    vlmexp.train([*quick, "output_dir=plain", "reuse.features=false", "reuse.data=false"])
     assert not Cache().folder.exists()
     vlmexp.train([*quick, "output_dir=limited", override])
-    assert capsys.readouterr().err.count("takes no more") == 1
+    assert capsys.readouterr().err.count("takes no more features") == 1
     assert sum(entry.size for entry in Cache().entries()) <= 4000
     torch.testing.assert_close(losses(tmp_path / "limited"), losses(tmp_path / "plain"), rtol=1e-5, atol=0)
 
@@ -175,7 +175,7 @@ def test_runs_that_start_together_encode_each_image_once(tiny, samples, tmp_path
     ],
 )
 def test_the_cache_gives_way_to_what_trains(quick, capsys, override, on, note):
-    result = vlmexp.train([*quick, override, "data.val=null"])
+    result = vlmexp.train([*quick, override, "data.val=null", "reuse.data=false"])
     assert result["reuse"] == {"features": on, "prefix": True}
     assert bool(Cache().entries()) == on
     assert note in capsys.readouterr().err

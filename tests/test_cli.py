@@ -83,7 +83,7 @@ def test_the_program_gives_one_line_and_no_traceback(tmp_path):
         command = [sys.executable, "-m", "vlmexp", "train", override]
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
         assert done.returncode == 1 and done.stderr.startswith("error: ") and done.stderr.count("\n") == 1
-    assert list(tmp_path.iterdir()) == []
+    assert [path.name for path in tmp_path.iterdir()] == ["user-cache"]
 
 
 def test_help_and_config_errors_import_no_heavy_library():

@@ -209,7 +209,7 @@ def test_two_nodes_each_with_a_cache_of_its_own(uneven, tmp_path, launcher):
     assert [node.wait(300) for node in nodes] == [0, 0]
     vlmexp.train([*uneven, "output_dir=one"])
     assert_same_run(tmp_path / "two", tmp_path / "one")
-    assert [len(list(tmp_path.glob(f"node{node}/**/*.entry"))) for node in range(2)] == [len(SIZES)] * 2
+    assert [len(list(tmp_path.glob(f"node{node}/**/{'?' * 64}.entry"))) for node in range(2)] == [len(SIZES)] * 2
 
 
 def test_a_batch_script_is_not_mistaken_for_a_rank(monkeypatch):

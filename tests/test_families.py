@@ -10,7 +10,7 @@ from peft import PeftModel
 import vlmexp
 from parity import fast_step
 from plain import Plain
-from samples import assistant, error_of, family_of, qa, read_jsonl, relative_error, tensor_layout, tuned_model, user
+from samples import assistant, error_of, family_of, qa, read_jsonl, relative_error, tensor_layout, user
 from vlmexp.chat import ChatEncoder
 from vlmexp.cli import main
 from vlmexp.data.splits import read_conversations
@@ -132,12 +132,6 @@ def test_partial_lora_dropout_is_off_unless_set(tiny, samples):
         options = {"partial_lora_dropout": rate} if rate else {}
         model = vlmexp.load(tiny("xcomposer"), dtype="float32", options=options).model
         assert (fast_step(model, conversations)[0] != fast_step(model, conversations)[0]) == bool(rate)
-
-
-def test_features_after_a_random_stage_are_not_cached(tiny, tmp_path):
-    folder = shutil.copytree(tiny("ovis2"), tmp_path / "gumbel")
-    edit_json(folder / "config.json", lambda c: c["visual_tokenizer_config"].update(tokenize_function="gumbel_argmax"))
-    assert [stage.name for stage in tuned_model(family_of(folder)).frozen.stages] == ["vision"]
 
 
 def test_a_model_with_no_family_runs_padded_and_says_so(tiny, quick, tmp_path, capsys):

@@ -1,5 +1,6 @@
 """A pretrained checkpoint, in a folder or on the Hugging Face hub."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,13 @@ class Checkpoint:
     folder: Path
     config: dict[str, Any]
     settings: dict[str, Any]  # the preprocessing and template that vlmexp trained it with, if it did
+    make_weights: Callable[[], None] | None = None  # for a new model, which has none until they are needed
 
     @classmethod
     def open(cls, name: str, revision: str | None = None) -> "Checkpoint":
         if Path(name).expanduser().exists():
             folder = Path(name).expanduser().resolve()
+            folder = _model_of_run(folder) if (folder / "inputs.json").exists() else folder
             name, revision = str(folder), None
         elif name.startswith(("/", ".", "~")) or name.count("/") != 1:
             raise VlmexpError(f"The model '{name}' is neither a folder nor a hub id such as 'owner/name'.")
@@ -50,6 +53,8 @@ class Checkpoint:
         return read_json(self.folder / name) if (self.folder / name).exists() else {}
 
     def weight_files(self) -> list[Path]:
+        if self.make_weights:
+            self.make_weights()
         for single, pattern in _WEIGHTS.items():
             if self.revision is not None:
                 _download(self.name, self.revision, [pattern])
@@ -59,6 +64,13 @@ class Checkpoint:
             if shards and any(self.folder.glob(pattern)):
                 return [self.folder / Path(shard).name for shard in shards]
         raise VlmexpError(f"The model '{self.name}' has no weights ({' or '.join(_WEIGHTS)}, whole or in shards).")
+
+
+def _model_of_run(run: Path) -> Path:
+    if not (run / "model").exists():
+        cause = "it has an adapter; export it first" if (run / "adapter").exists() else "finish it first"
+        raise VlmexpError(f"The run {run} has no whole model to start from: {cause}.")
+    return run / "model"
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

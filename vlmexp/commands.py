@@ -30,7 +30,7 @@ def train(config: Config) -> dict[str, Any]:
 
 
 def check(config: Config, take_step: bool) -> None:
-    """All that `train` does before step 1, as a report. It writes to the cache and nowhere else."""
+    """All that `train` does before step 1, as a report. It makes no run."""
     config = _placed(config)
     data, run = read_data(config.data, data_cache(config)), Run(str(config.output_dir))
 
@@ -58,9 +58,14 @@ def check(config: Config, take_step: bool) -> None:
 
 def _placed(config: Config) -> Config:
     """With its run folder settled."""
-    for key, value in (("data.train", config.data.train), ("model.path", config.model.path)):
+    for key, value in (
+        ("data.train", config.data.train),
+        ("model.path", config.model.path or config.model.new or None),
+    ):
         if value in (None, "auto"):
             raise VlmexpError(f"{key} is not set.")
+    if config.model.path and config.model.new:
+        raise VlmexpError("Give either model.path or the parts of a new model (model=ovis_new), not both.")
     check_combination(config)
     folder = Path(config.output_dir or Path("outputs") / run_name(config)).absolute()
     return config.model_copy(update={"output_dir": str(folder)})
@@ -193,7 +198,7 @@ def _find_model(config: Config, run: Run | None) -> "Source":
     from vlmexp.weights.loading import Source
 
     if not run and config.model.path is None:
-        raise VlmexpError("model.path is not set.")
+        raise VlmexpError("model.path is not set." + " A new model must be trained first." * bool(config.model.new))
     quantization = config.quantization if run or config.quantization.method != "none" else None
     return Source.find(str(run.folder if run else config.model.path), config.model, quantization)
 

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from vlmexp.attention import Attention, TreeAttention, decoder_arguments
 from vlmexp.batch import Batch, Tensors
 from vlmexp.families.base import Family, Stage
-from vlmexp.features.frozen import FrozenStages, by_shape, run_stage
+from vlmexp.features.frozen import FrozenStages, by_shape, run_stages
 from vlmexp.hardware import autocast
 from vlmexp.loss import count_chunks, target_losses
 
@@ -48,8 +48,7 @@ class VisionLanguageModel(nn.Module):
     def forward(self, batch: Batch, attention: Attention | None = None, logits_at: Tensor | None = None) -> Tensor:
         """The loss of each of the batch's targets [N], or the logits at the given tokens."""
         with self.autocast():
-            features, zero = self._encode(list(batch.features.values()))  # each distinct image once
-            batch = replace(batch, features=dict(zip(batch.features, features, strict=True)))
+            batch, zero = self.encode(batch)
             wanted = batch.sources if logits_at is None else logits_at
             arguments = decoder_arguments(attention or TreeAttention(batch))
             with self._added_to_text(batch, zero):
@@ -76,10 +75,14 @@ class VisionLanguageModel(nn.Module):
             for module in self.net.get_submodule(path).modules()
         )
 
-    def _encode(self, images: list[Tensors]) -> tuple[list[Tensors], Tensor | None]:
-        """Run the tuned stages. The zero ties any spare calls to the loss, so that backward makes them too."""
+    def encode(self, batch: Batch) -> tuple[Batch, Tensor | None]:
+        """Run the tuned stages, once for each distinct image.
+
+        The zero ties any spare calls to the loss, so that backward makes them too.
+        """
         if not self.tuned_stages:
-            return images, None
+            return batch, None
+        images = list(batch.features.values())
         groups = by_shape(images)
         calls = max(self.agree(len(groups)), self.training and self.needs_every_gradient)
         encoded: dict[int, Tensors] = {}
@@ -87,12 +90,11 @@ class VisionLanguageModel(nn.Module):
             encoded.update(zip(indices, self._run_tuned([images[index] for index in indices]), strict=True))
         spare = [self._run_tuned([self.spare_image()])[0] for _ in range(calls - len(groups))]
         zeros = [(tensor * 0).sum().float() for output in spare for tensor in output.values()]
-        return [encoded[index] for index in range(len(images))], torch.stack(zeros).sum() if zeros else None
+        features = {image: encoded[index] for index, image in enumerate(batch.features)}
+        return replace(batch, features=features), torch.stack(zeros).sum() if zeros else None
 
     def _run_tuned(self, images: list[Tensors]) -> list[Tensors]:
-        for stage in self.tuned_stages:
-            images = run_stage(stage, images, self.compute_dtype, self.device)
-        return images
+        return run_stages(self.tuned_stages, images, self.compute_dtype, self.device)
 
     def spare_image(self) -> Tensors:
         """A small picture as the tuned stages take it."""

@@ -46,6 +46,10 @@ class Run:
     def result(self) -> dict[str, Any] | None:
         return read_versioned(self.result_file) if self.result_file.exists() else None
 
+    def base(self, config: Config) -> str:
+        """The model that the run starts from. A new one is built within the run folder."""
+        return str(self.folder / "base" if config.model.new else config.model.path)
+
     def weights(self) -> Path:
         for folder in (self.adapter, self.model):
             if folder.is_dir():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from random_models import idefics, ovis, popular, xcomposer
+from random_models.common import roughen
 from vlmexp.checkpoint import Checkpoint
 from vlmexp.config.schema import ModelConfig
 from vlmexp.families import open_family
@@ -57,19 +58,9 @@ def new_model(name: str, folder: Path, dtype: torch.dtype, device: str) -> Any:
 def build(name: str, folder: Path, dtype: torch.dtype = torch.float32, device: str = "cpu") -> Path:
     model = new_model(name, folder, dtype, device)
     if name not in FULL_SIZE:
-        _roughen(model)
+        roughen(model)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         model.save_pretrained(scratch, max_shard_size="5GB" if name in FULL_SIZE else "120KB")
         for path in Path(scratch).glob("model*.safetensors*"):
             path.rename(folder / path.name)
     return folder
-
-
-@torch.no_grad()
-def _roughen(model: torch.nn.Module) -> None:
-    """At the usual scale a tiny model barely notices its input, and would hide a wrong mask or image."""
-    for weight in model.parameters():
-        if weight.ndim > 1:
-            weight.normal_(std=weight[0].numel() ** -0.5)
-        else:
-            weight.add_(torch.randn_like(weight), alpha=0.1)

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
 
 def shape(width: int, mlp_width: int, layers: int, heads: int, **others: Any) -> dict[str, Any]:
     return {
@@ -27,3 +29,14 @@ def token_ids(tokenizer: Any) -> dict[str, int]:
     """The fields of a text config that follow from its tokenizer."""
     special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": 0}
     return {"vocab_size": len(tokenizer), **special}
+
+
+@torch.no_grad()
+def roughen(model: torch.nn.Module) -> torch.nn.Module:
+    """At the usual scale a tiny model barely notices its input, and would hide a wrong mask or image."""
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            weight.normal_(std=weight[0].numel() ** -0.5)
+        else:
+            weight.add_(torch.randn_like(weight), alpha=0.1)
+    return model

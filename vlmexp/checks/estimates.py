@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from accelerate import init_empty_weights
 from torch import nn
 
 from vlmexp.data.examples import Examples
@@ -13,6 +12,7 @@ from vlmexp.distributed.support import SHARDS_WEIGHTS
 from vlmexp.families.base import within
 from vlmexp.loss import MAX_LOGITS
 from vlmexp.model import count_frozen_stages
+from vlmexp.tuning.assembly import empty_model
 from vlmexp.tuning.selection import select
 
 QUANTIZED_BYTES = {"nf4": 0.52, "fp4": 0.52, "int8": 1.0}  # per weight, scales included
@@ -36,9 +36,7 @@ class Memory:
 class Estimates:
     def __init__(self, examples: Examples, dtype: torch.dtype) -> None:
         self.config, self.family, self.itemsize = examples.config, examples.chat.family, dtype.itemsize
-        with init_empty_weights():
-            self.net = self.family.new_model(dtype)
-        self.net.tie_weights()
+        self.net = empty_model(self.family, dtype)
         self.selection = select(self.family, self.net, self.config.tuning, self.config.quantization)
         stages = self.family.stages(self.net)
         cut = count_frozen_stages(stages, lambda stage: self.selection.touches(stage.modules))
@@ -97,7 +95,7 @@ class Estimates:
         """The tower's patches for each image token, in the first image, and their width."""
         patching = next((m for m in self.net.modules() if isinstance(m, nn.Conv2d | nn.Conv3d)), None)
         for rows in examples.data.splits.values():
-            if patching is not None and self.family.packing == "tree" and len(rows.images):
+            if patching is not None and self.frozen + self.tuned and len(rows.images):
                 image = rows[int(np.flatnonzero(rows.first_images)[0])].images[0]
                 values = max(tensor.numel() for tensor in self.family.preprocess(image.decode()).values())
                 tokens = self.family.image_text(image).count(examples.chat.image_token)

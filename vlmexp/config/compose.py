@@ -20,18 +20,15 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from vlmexp.config.identity import run_name
-from vlmexp.config.schema import Config, unknown_key, validate
+from vlmexp.config.schema import DOT, Config, unknown_key, validate
 from vlmexp.console import say
 from vlmexp.errors import VlmexpError, first_line, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = next(folder for folder in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if folder.is_dir())  # wheel, checkout
 GROUPS = sorted(path.name for path in CONF.iterdir() if path.is_dir())
-OPEN_SECTIONS = (
-    "model.processor.",
-    "model.options.",
-    "optim.part_lr.",
-)  # their keys are not fixed, so they need no '+'
+RATES = "optim.part_lr."
+OPEN_SECTIONS = ("model.processor.", "model.options.", RATES[:-1])  # their keys are not fixed, so they need no '+'
 
 # The run folder is made by vlmexp once the checks have passed, so Hydra is to write nothing for a single run.
 _QUIET_HYDRA = [
@@ -122,10 +119,12 @@ def _escaped(value: Any) -> Any:
 def _normalised(override: str) -> str:
     """Quote a value that Hydra's grammar refuses, as it does many file names."""
     key, _, value = override.partition("=")
+    if (name := key.lstrip("+")).startswith(RATES):
+        key = RATES + name.removeprefix(RATES).replace(".", DOT)
     if key.startswith(OPEN_SECTIONS):
         key = f"++{key}"
     try:
-        OverridesParser.create().parse_override(override)
+        OverridesParser.create().parse_override(f"{key}={value}" if "=" in override else override)
     except HydraException:
         return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
     return f"{key}={value}" if "=" in override else override

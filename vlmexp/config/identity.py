@@ -46,7 +46,7 @@ def run_name(config: Config, in_sweep: bool = False) -> str:
     data = Path(str(getattr(first, "path", first)).removeprefix("builtin:"))
     tuning = config.tuning
     words = [
-        Path(str(config.model.path)).name,
+        Path(config.model.path or f"{config.model.new.get('family')}_new").name,
         data.parent.name if data.stem == "train" else data.stem,
         f"{'dora' if tuning.dora else 'lora'}{tuning.r}" if tuning.lora or tuning.targets else "full",
         *([config.quantization.method] if config.quantization.method != "none" else []),

@@ -22,9 +22,24 @@ from vlmexp.config.data import DataConfig
 from vlmexp.config.section import Location, Names, Section, absolute, explain
 from vlmexp.errors import VlmexpError, suggest
 
+DOT = "__"
+
 
 def _folder_or_hub_id(name: str) -> str:
     return absolute(name) if Path(name).expanduser().exists() else name
+
+
+def _with_absolute_folders(settings: dict[str, Any]) -> dict[str, Any]:
+    is_folder = {
+        key: isinstance(value, str) and key != "family" and Path(value).expanduser().is_dir()
+        for key, value in settings.items()
+    }
+    return {key: absolute(value) if is_folder[key] else value for key, value in settings.items()}
+
+
+def _with_dots(rates: Any) -> Any:
+    """On the command line the dots in these names are disguised, or Hydra would nest them."""
+    return {str(k).replace(DOT, "."): v for k, v in flatten(rates).items()} if isinstance(rates, Mapping) else rates
 
 
 def _template_text(value: str) -> str:
@@ -66,6 +81,8 @@ Switch = Annotated[Literal["auto", False], BeforeValidator(_as_switch)]
 class ModelConfig(Section):
     path: Annotated[str, AfterValidator(_folder_or_hub_id)] | None = None
     """A hub id or a folder. Its `config.json` decides the family."""
+    new: Annotated[dict[str, Any], AfterValidator(_with_absolute_folders)] = {}
+    """In place of `model.path`: the parts and options of a [new model](ovis.md), which `model=ovis_new` lists."""
     revision: str | None = None
     """A branch, tag or commit on the hub. The run records the commit, and always reopens that one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -80,11 +97,11 @@ class ModelConfig(Section):
 
 class TuningConfig(Section):
     lora: Names = ["language"]
-    """The parts whose linear layers get adapters: `vision`, `connector`, `language`."""
+    """The parts (`vision`, `connector`, `language`), layers or modules whose linear layers get adapters."""
     targets: Annotated[str, AfterValidator(_pattern)] | None = None
     """In place of `tuning.lora`: `all-linear`, or a regular expression for the whole path of a layer."""
     full: Names = []
-    """The parts, or modules such as `lm_head`, whose own weights train. All else is frozen."""
+    """The parts, layers (`vision.layer.-1`) or modules (`lm_head`) whose own weights train. All else is frozen."""
     r: PositiveInt = 8
     """The adapters' rank."""
     alpha: PositiveInt | PositiveFloat = 16
@@ -123,8 +140,8 @@ class OptimConfig(Section):
     """PyTorch's AdamW, or one of bitsandbytes'."""
     lr: PositiveFloat = 2e-4
     """The peak learning rate."""
-    part_lr: dict[str, PositiveFloat] = {}
-    """Another peak rate for a part, such as `optim.part_lr.vision=1e-5`."""
+    part_lr: Annotated[dict[str, PositiveFloat], BeforeValidator(_with_dots)] = {}
+    """Another peak rate for a part, layer or module, such as `optim.part_lr.vision=1e-5`. The narrowest name wins."""
     lora_plus: PositiveFloat = 1.0
     """LoRA+: how many times faster the B matrices learn; 16 is usual."""
     weight_decay: NonNegativeFloat = 0.0
@@ -184,6 +201,8 @@ class EvalConfig(Section):
     """Answers generated at a time."""
     max_rows: PositiveInt | None = None
     """Score only the first rows of each split."""
+    shuffle_images: bool = False
+    """Give each row another row's images, which shows how much of a score is owed to looking at them."""
     by: str | None = None
     """A column of the data; scores are also reported for each of its values."""
 
@@ -220,6 +239,8 @@ class LoggerConfig(Section):
     """Set by the `logger` group. `metrics.csv` is written whatever it is."""
     mode: Literal["offline", "online"] = "offline"
     """Nothing leaves the machine unless this is `online`."""
+    monitor_every: PositiveInt = 20
+    """Record norms by part, and the family's own figures, at this interval and at the first and last step."""
     project: str = "vlmexp"
     """The W&B project."""
     entity: str | None = None

@@ -14,7 +14,12 @@ from vlmexp.data.readers import read_rows
 from vlmexp.data.registries import Entry, read_registry
 from vlmexp.errors import VlmexpError, first_line, suggest
 
-BUILTIN = {"invoices": "vlmexp.data.invoices.invoice_rows"}
+BUILTIN = {
+    "invoices": "vlmexp.data.invoices.invoice_rows",
+    "shapes": "vlmexp.data.shapes.question_rows",
+    "shape_captions": "vlmexp.data.shapes.caption_rows",
+    "unseen_shapes": "vlmexp.data.shapes.unseen_question_rows",
+}
 
 
 @dataclass(frozen=True)

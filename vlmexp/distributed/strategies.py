@@ -5,7 +5,7 @@ while they load, and evaluation needs them sharded as well.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -52,13 +52,13 @@ class Strategy(SingleDeviceStrategy):
     def shard(self, layer: nn.Module) -> None:
         """Called for each transformer layer as it is loaded."""
 
-    def prepare(self, model: VisionLanguageModel) -> None:
+    def prepare(self, model: VisionLanguageModel, rates: Mapping[str, float]) -> None:
         self.root = model
         model.needs_every_gradient = self.world_size > 1 or self.splits_optimizer
         self.forward = self.wrap(model)
         self.weights = trainable_weights(model)
         self.parts = [part_of(model.family, name) for name in self.weights]
-        self.optimizer = make_optimizer(self.weights, model.family, self.config.optim)
+        self.optimizer = make_optimizer(self.weights, rates, self.config.optim)
 
     def wrap(self, model: VisionLanguageModel) -> Callable[[Batch], Tensor]:
         return model
@@ -106,6 +106,10 @@ class Strategy(SingleDeviceStrategy):
             self.optimizer.step()
         self.optimizer.zero_grad()
         return Norms(norm, parts)
+
+    def weight_norms(self) -> dict[str, float]:
+        """Of what trains, by part."""
+        return self._by_part((self.local(weight) for weight in self.weights.values()), self.shards_weights)
 
     def _by_part(self, tensors: Iterable[Tensor], are_shards: bool, scale: float = 1.0) -> dict[str, float]:
         """The norms of one tensor for each weight."""

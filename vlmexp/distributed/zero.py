@@ -8,7 +8,7 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -81,8 +81,8 @@ class Zero(Strategy):
             self._partition(model)
         return lambda batch: self.engine(batch)
 
-    def prepare(self, model: VisionLanguageModel) -> None:
-        super().prepare(model)
+    def prepare(self, model: VisionLanguageModel, rates: Mapping[str, float]) -> None:
+        super().prepare(model, rates)
         self.engine, *_ = self.deepspeed.initialize(
             model=model, optimizer=self.optimizer, config=self.settings, dist_init_required=False
         )
@@ -112,9 +112,16 @@ class Zero(Strategy):
 
         vars(zero)["step"], self.may_step = measure_and_step, apply
         self.engine.step()
+        if not any(self.optimizer.state.values()):  # it leaves empty entries when no step was taken
+            self.optimizer.state.clear()
         if not self.shards_weights and not had_state and self.optimizer.state:
             zero._relink_hp_params_optimizer_state()  # it links only the first group's by itself
         return Norms(self._norm(), parts)
+
+    def weight_norms(self) -> dict[str, float]:
+        return self._by_part(
+            (self.read(w, "weight") if self.shards_weights else w for w in self.weights.values()), False
+        )
 
     def _norm(self) -> float:
         norm = float(self.engine.optimizer._global_grad_norm)

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -71,8 +71,23 @@ class Evaluator:
         if self.config.by and self.config.by not in columns:
             file = rows[0].origin.rpartition(":")[0]
             raise VlmexpError(f"eval.by: {file} has no column '{self.config.by}'. {suggest(self.config.by, columns)}")
+        rows = with_images_shuffled(rows) if self.config.shuffle_images else rows
         wholes = self.chat.encode(rows)
         return list(map(Job, wholes, self.chat.encode_prompts(rows) if self.config.generate else [None] * len(rows)))
+
+
+def with_images_shuffled(rows: Sequence[Conversation]) -> list[Conversation]:
+    """Each image gives way to the next in the order of their hashes, so none keeps its place."""
+    images = sorted({image for row in rows for image in row.images}, key=lambda image: image.digest)
+    if len(images) < 2:
+        raise VlmexpError("eval.shuffle_images needs at least two images.")
+    other: dict[Any, Any] = dict(zip(images, [*images[1:], images[0]], strict=True))
+    return [
+        replace(
+            row, messages=tuple(replace(m, content=tuple(other.get(x, x) for x in m.content)) for m in row.messages)
+        )
+        for row in rows
+    ]
 
 
 def answer_limit(chat: ChatEncoder, conversations: Sequence[Conversation]) -> int:

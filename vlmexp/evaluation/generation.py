@@ -8,7 +8,6 @@ import torch
 
 from vlmexp.attention import GrowingAttention
 from vlmexp.batch import Batch
-from vlmexp.families.generic import Generic
 from vlmexp.model import VisionLanguageModel
 
 
@@ -17,9 +16,9 @@ def generate(
     model: VisionLanguageModel, prompts: Batch, stop_ids: Collection[int], max_new_tokens: int
 ) -> list[list[int]]:
     """The new tokens of each example, with the stop token if one came."""
-    if isinstance(model.family, Generic):
+    if model.family.packing == "padded":
         with model.autocast():
-            return model.family.generate(model.net, prompts, stop_ids, max_new_tokens)
+            return model.family.generate(model.net, model.encode(prompts)[0], stop_ids, max_new_tokens)
     attention = GrowingAttention(prompts)
     device = prompts.ids.device
     last = torch.from_numpy(np.array([path[-1] for path in prompts.paths])).to(device)

@@ -9,9 +9,13 @@ from vlmexp.families.base import Family
 from vlmexp.families.generic import Generic
 
 
-def open_family(checkpoint: Checkpoint, settings: ModelConfig) -> Family:
+def known_families() -> list[type[Family]]:
+    """A user's own first, so that it can replace one of ours."""
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
-    # The latest first, so that a user's own family can replace one of ours.
-    family = next((family for family in reversed(Family.registry) if family.recognises(checkpoint.config)), Generic)
+    return sorted(Family.registry, key=lambda family: not family.__module__.startswith(f"{__name__}."))[::-1]
+
+
+def open_family(checkpoint: Checkpoint, settings: ModelConfig) -> Family:
+    family = next((family for family in known_families() if family.recognises(checkpoint.config)), Generic)
     return family(checkpoint, settings)

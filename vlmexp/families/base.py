@@ -3,7 +3,8 @@
 import copy
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -24,6 +25,8 @@ from vlmexp.errors import VlmexpError, first_line
 from vlmexp.families.merge import merge
 from vlmexp.images import ImageRef
 
+Sum = Callable[..., list[float]]
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -34,6 +37,10 @@ class Stage:
     # Named tensors in and out, whose first axis counts tiles. Images are batched along it.
     run: Callable[[Tensors], Tensors]
     random: bool = False  # its output differs from call to call, so nothing after it can be cached
+
+    @property
+    def title(self) -> str:
+        return self.name if " " in self.name else f"the {self.name} part"
 
 
 class Family(ABC):
@@ -46,8 +53,10 @@ class Family(ABC):
     model_types: ClassVar[tuple[str, ...]] = ()
     model_class: ClassVar[Any] = AutoModelForImageTextToText
     Options: ClassVar[type[Section]] = Section  # `model.options.*`
+    Recipe: ClassVar[type[Section] | None] = None  # `model.new.*`, if new models can be built from parts
 
     parts: Mapping[str, tuple[str, ...]]  # the module paths of vision, connector and language
+    aliases: Mapping[str, str] = {}  # the authors' names for parts
     unused: tuple[str, ...] = ()  # paths of modules that never reach the loss: not trained, and not required on disk
     no_adapters: tuple[str, ...] = ()  # endings of the paths of linear layers that LoRA must leave alone
     packing: Literal["tree", "padded"] = "tree"
@@ -116,6 +125,14 @@ class Family(ABC):
             model.get_decoder().config._attn_implementation = attention.IMPLEMENTATION
         return model
 
+    @classmethod
+    def write_new_side_files(cls, recipe: Any, folder: Path, has_template: bool) -> None:
+        """For a family with a `Recipe`: all of a new checkpoint but its weights."""
+        raise NotImplementedError
+
+    def write_new_weights(self, recipe: Any, seed: int, folder: Path) -> None:
+        raise NotImplementedError
+
     def adjust_files(self, folder: Path) -> None:
         """Bring a copy of the checkpoint's side files in line with how the model was trained."""
         return None
@@ -133,7 +150,7 @@ class Family(ABC):
 
     @property
     def max_length(self) -> int:
-        return self.config.get_text_config().max_position_embeddings
+        return getattr(self.config.get_text_config(), "max_position_embeddings", 2**20)  # a recurrent model has none
 
     def template_variables(self, training: bool, answer: str | None) -> dict[str, Any]:
         """For the chat template. `answer` is the text that follows the generation prompt, if it is known."""
@@ -187,6 +204,22 @@ class Family(ABC):
 
     def logits(self, model: PreTrainedModel, states: Tensor) -> Tensor:
         return model.get_output_embeddings()(states)
+
+    def generate(
+        self, model: PreTrainedModel, prompts: Batch, stop_ids: Collection[int], max_new_tokens: int
+    ) -> list[list[int]]:
+        """For a family whose `packing` is padded: each row's new tokens, with the stop token if one came."""
+        raise NotImplementedError
+
+    # Training
+
+    def begin_step(self, model: PreTrainedModel, seed: int, step: int, total_steps: int) -> None:
+        """Set whatever follows a schedule. `step` counts from 1."""
+        return None
+
+    def monitor(self, model: PreTrainedModel, sum_over_ranks: Sum) -> AbstractContextManager[dict[str, float]]:
+        """Watch a step's passes. The figures are in the dictionary once the block has ended."""
+        return nullcontext({})
 
     def adaptable(self, model: PreTrainedModel, path: str, module: nn.Module) -> bool:
         excluded = module is model.get_output_embeddings() or path.endswith(self.no_adapters)

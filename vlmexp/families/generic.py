@@ -3,7 +3,6 @@
 Nothing is assumed about its insides: packing would be silently wrong for a model with recurrent layers, for one.
 """
 
-import inspect
 from collections.abc import Collection
 from typing import Any
 
@@ -11,14 +10,14 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from vlmexp.batch import Batch, Tensors
 from vlmexp.errors import VlmexpError
 from vlmexp.families.base import Stage, within
 from vlmexp.families.native import NativeFamily
+from vlmexp.families.padded import generate_rows, logits_of_rows, padded
 from vlmexp.images import ImageRef
 
 
@@ -62,12 +61,7 @@ class Generic(NativeFamily):
         return []
 
     def decode(self, model: PreTrainedModel, batch: Batch, wanted: Tensor, **arguments: Any) -> Tensor:
-        """It gives logits, since the model may transform them after its head."""
-        rows = torch.from_numpy(np.repeat(np.arange(len(batch.paths)), list(map(len, batch.paths)))).to(wanted.device)
-        columns, keep = torch.from_numpy(batch.depth).to(wanted.device)[wanted], {}
-        if "logits_to_keep" in inspect.signature(model.forward).parameters:
-            keep["logits_to_keep"], columns = columns.unique(return_inverse=True)
-        return model(**self.inputs(model, batch, "right"), **keep, use_cache=False).logits[rows[wanted], columns]
+        return logits_of_rows(model, self.inputs(model, batch, "right"), batch, wanted)
 
     def logits(self, model: PreTrainedModel, states: Tensor) -> Tensor:
         return states
@@ -75,15 +69,10 @@ class Generic(NativeFamily):
     def generate(
         self, model: PreTrainedModel, prompts: Batch, stop_ids: Collection[int], max_new_tokens: int
     ) -> list[list[int]]:
-        inputs = self.inputs(model, prompts, "left")
-        model.generation_config = GenerationConfig()  # the checkpoint's sampling and penalties are not to apply
-        output = model.generate(**inputs, max_new_tokens=max_new_tokens, eos_token_id=list(stop_ids), pad_token_id=0)
-        answers = output[:, inputs["input_ids"].shape[1] :].tolist()
-        return [ids[: next((at + 1 for at, id in enumerate(ids) if id in stop_ids), None)] for ids in answers]
+        return generate_rows(model, self.inputs(model, prompts, "left"), stop_ids, max_new_tokens)
 
     def inputs(self, model: PreTrainedModel, batch: Batch, side: str) -> dict[str, Any]:
-        rows = batch.ids.split(list(map(len, batch.paths)))
-        ids, mask = (pad_sequence(list(x), True, 0, side) for x in (rows, map(torch.ones_like, rows)))
+        ids, mask = padded(batch.ids, batch, side)
         inputs = {"input_ids": ids, "attention_mask": mask}
         images = [
             [Image.fromarray(batch.features[image]["rgb"][0].cpu().numpy()) for image in example.images]

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -21,15 +21,14 @@ def by_shape(images: list[Tensors]) -> list[list[int]]:
     return list(alike.values())
 
 
-def run_stage(stage: Stage, images: list[Tensors], dtype: torch.dtype, device: torch.device) -> list[Tensors]:
-    """In one call, for images whose tiles have the same shape."""
-
-    def joined(name: str) -> Tensor:
-        tensor = torch.cat([image[name].to(device) for image in images])
-        return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
+def run_stages(
+    stages: Sequence[Stage], images: list[Tensors], dtype: torch.dtype, device: torch.device
+) -> list[Tensors]:
+    """In one call each, for images whose tiles have the same shape."""
     tiles = [len(next(iter(image.values()))) for image in images]
-    output = stage.run({name: joined(name) for name in images[0]})
+    output = {name: torch.cat([image[name].to(device) for image in images]) for name in images[0]}
+    for stage in stages:  # each is handed `dtype`, as it would be by the cache
+        output = stage.run({name: t.to(dtype) if t.is_floating_point() else t for name, t in output.items()})
     pieces = zip(*(tensor.split(tiles) for tensor in output.values()), strict=True)
     return [dict(zip(output, parts, strict=True)) for parts in pieces]
 
@@ -53,9 +52,7 @@ class FrozenStages:
         encoded: dict[int, Tensors] = {}
         with autocast(self.device, self.dtype):
             for indices in by_shape(images):
-                group = [images[index] for index in indices]
-                for stage in self.stages:
-                    group = run_stage(stage, group, self.dtype, self.device)
+                group = run_stages(self.stages, [images[index] for index in indices], self.dtype, self.device)
                 encoded.update(zip(indices, group, strict=True))
         return [encoded[index] for index in range(len(images))]
 

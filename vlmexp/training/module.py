@@ -1,6 +1,7 @@
 """The training step."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -31,14 +32,21 @@ class FineTuning(LightningModule):
         torch.manual_seed(np.random.SeedSequence([self.config.seed, step.number, ranks.rank]).generate_state(1)[0])
         factor = rate_factor(self.config.optim, step.number, self.total_steps)
         set_rates(strategy.optimizer, factor)
+        family, net = self.model.family, self.model.net
+        family.begin_step(net, self.config.seed, step.number, self.total_steps)
+        is_monitored = step.number in (1, self.total_steps) or step.number % self.config.logger.monitor_every == 0
 
         own_loss = torch.zeros((), device=strategy.root_device)
-        for index, (batch, weight) in enumerate(step.micro_batches, 1):
-            with strategy.micro_batch(is_last=index == len(step.micro_batches)):
-                share = strategy.forward(self.features.attach(batch, step.images)).sum() * weight
-                self.manual_backward(share)
-            own_loss += share.detach()
-        norm = strategy.update().total
+        with family.monitor(net, ranks.sum) if is_monitored else nullcontext({}) as figures:
+            for index, (batch, weight) in enumerate(step.micro_batches, 1):
+                with strategy.micro_batch(is_last=index == len(step.micro_batches)):
+                    share = strategy.forward(self.features.attach(batch, step.images)).sum() * weight
+                    self.manual_backward(share)
+                own_loss += share.detach()
+        norm, by_part = strategy.update(by_part=is_monitored)
+        if is_monitored:
+            figures |= {f"grad_norm/{part}": value for part, value in by_part.items()}
+            figures |= {f"weight_norm/{part}": value for part, value in strategy.weight_norms().items()}
 
         (loss,) = ranks.sum(own_loss.item())
         was_skipped = strategy.loss_scale.record(math.isfinite(norm))
@@ -48,4 +56,4 @@ class FineTuning(LightningModule):
                 f"The loss or its gradient is not finite at step {step.number}, so training stopped, and the "
                 f"checkpoints are from before it. The step's rows: {rows}"
             )
-        return {"train/loss": loss, "train/grad_norm": norm, "train/lr": factor * self.config.optim.lr}
+        return {"train/loss": loss, "train/grad_norm": norm, "train/lr": factor * self.config.optim.lr, **figures}

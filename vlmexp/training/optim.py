@@ -7,19 +7,19 @@ from collections.abc import Mapping
 import torch
 
 from vlmexp.config.schema import OptimConfig
-from vlmexp.families.base import Family
-from vlmexp.tuning.selection import part_of
+from vlmexp.families.base import within
 
 BITSANDBYTES = {"adamw_8bit": "AdamW8bit", "paged_adamw_8bit": "PagedAdamW8bit", "paged_adamw_32bit": "PagedAdamW32bit"}
 
 
 def make_optimizer(
-    weights: Mapping[str, torch.nn.Parameter], family: Family, config: OptimConfig
+    weights: Mapping[str, torch.nn.Parameter], rates: Mapping[str, float], config: OptimConfig
 ) -> torch.optim.Optimizer:
-    """Each group has a `peak` rate, which `rate_factor` scales at each step."""
+    """`rates` are by module path. Each group has a `peak` rate, which `rate_factor` scales at each step."""
     members = defaultdict(list)
     for name, weight in weights.items():
-        peak = config.part_lr.get(part_of(family, name), config.lr) * (config.lora_plus if ".lora_B." in name else 1)
+        peak = next((rate for path, rate in rates.items() if within(name, [path])), config.lr)
+        peak *= config.lora_plus if ".lora_B." in name else 1
         is_matrix = len(getattr(weight, "ds_shape", weight.shape)) >= 2  # ZeRO-3 has emptied the tensor itself
         members[peak, config.weight_decay if is_matrix else 0.0].append(weight)
     groups = [{"params": group, "peak": peak, "weight_decay": decay} for (peak, decay), group in members.items()]

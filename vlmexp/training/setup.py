@@ -11,7 +11,6 @@ from vlmexp import libraries
 from vlmexp.batch import Batch
 from vlmexp.cache import Cache
 from vlmexp.chat import ChatEncoder
-from vlmexp.checkpoint import Checkpoint
 from vlmexp.checks.generic import check_generic_model
 from vlmexp.checks.gradients import check_gradients, probe_example
 from vlmexp.config.identity import result_settings
@@ -29,8 +28,8 @@ from vlmexp.distributed.support import check_model
 from vlmexp.distributed.zero import Zero
 from vlmexp.errors import DataError, VlmexpError
 from vlmexp.evaluation.evaluator import Evaluator
-from vlmexp.families import open_family
 from vlmexp.families.base import Family, within
+from vlmexp.families.new import open_base
 from vlmexp.features.source import FeatureSource
 from vlmexp.hardware import pick_dtype, return_freed_memory
 from vlmexp.inference import VLM
@@ -39,11 +38,11 @@ from vlmexp.runs import Run
 from vlmexp.training.callbacks import Stopwatch
 from vlmexp.training.checkpoints import list_checkpoints
 from vlmexp.training.summary import summarise
-from vlmexp.tuning.assembly import Tuned, assemble, checkpoint_activations
+from vlmexp.tuning.assembly import Tuned, assemble, checkpoint_activations, empty_model
 from vlmexp.tuning.selection import module_paths
 
 # Trained weights mean the same only while these do.
-WARM_START_SETTINGS = ("model.path", "tuning.alpha", "tuning.rslora", "tuning.init", "quantization.")
+WARM_START_SETTINGS = ("model.path", "model.new.", "tuning.alpha", "tuning.rslora", "tuning.init", "quantization.")
 
 
 @dataclass(frozen=True)
@@ -66,13 +65,14 @@ def check_data(config: Config, data: Data, run: Run, strategy_name: str, clock: 
     try:
         with clock.paused():
             libraries.settle()
-            revision = run.inputs().get("model_revision", config.model.revision)
-            family = open_family(Checkpoint.open(str(config.model.path), revision), config.model)
+            family = open_base(config, run)
     except VlmexpError as error:
         if data.faults and config.data.on_fault == "stop":
             raise DataError(data.faults, f"Also: {error}") from error
         raise
-    module_paths(family, [*config.tuning.lora, *config.optim.part_lr, *config.quantization.parts])
+    names = [*config.tuning.lora, *config.tuning.full, *config.optim.part_lr, *config.quantization.parts]
+    if not set(names) <= family.parts.keys():
+        module_paths(family, empty_model(family, torch.float32), names)
     trains_more = bool(config.tuning.targets or {*config.tuning.lora, *config.tuning.full} - {"language"})
     check_model(strategy_name, family.packing == "tree", trains_more)
     return check_tokens(data, ChatEncoder(family, config.data), config, data_cache(config))
@@ -95,7 +95,7 @@ def set_up(
             return_freed_memory()
         tuned = assemble(family, config, dtype, device, strategy.shard)
         model = _configure(tuned, config, chat)
-        strategy.prepare(model)
+        strategy.prepare(model, tuned.rates)
     if not len(data.train.images) and not tuned.selection.touches(family.parts["language"]):
         raise VlmexpError("Only the vision side is set to train, and no training row has an image.")
     cache = Cache(config.cache.dir, config.cache.max_gb) if config.reuse.features else None
@@ -154,11 +154,12 @@ def _find_warm_start(config: Config) -> Path:
     is_checkpoint = (path / "state.json").exists()
     source = Run(path.parents[1] if is_checkpoint else path)
     theirs, ours = result_settings(source.config()), result_settings(config)
-    for key in filter(lambda key: key.startswith(WARM_START_SETTINGS), ours):
-        if theirs[key] != ours[key]:
+    seeds = ("seed",) if config.model.new else ()  # it draws the new model's weights
+    for key in filter(lambda key: key.startswith(WARM_START_SETTINGS + seeds), ours):
+        if theirs.get(key) != ours[key]:
             raise VlmexpError(
-                f"init_from: that run had {key}={theirs[key]}, so its weights would mean something else here. "
-                "Use the same value, or export that run and give the export as model.path."
+                f"init_from: that run had {key}={theirs.get(key)}, so its weights would mean something else here. "
+                "Use the same value, or give that run as model.path (if it has an adapter, its export)."
             )
     if not is_checkpoint and not list_checkpoints(source.checkpoints):
         raise VlmexpError(f"init_from: {path} has no checkpoint. Export it, and give the export as model.path.")

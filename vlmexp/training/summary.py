@@ -6,11 +6,10 @@ from vlmexp.config.schema import Config
 from vlmexp.console import labelled
 from vlmexp.data.examples import Examples
 from vlmexp.data.schedule import Schedule
-from vlmexp.families.base import within
 from vlmexp.features.source import FeatureSource
 from vlmexp.hardware import dtype_name
 from vlmexp.tuning.assembly import Tuned
-from vlmexp.tuning.selection import part_of
+from vlmexp.tuning.selection import overlap, part_of
 
 EXAMPLE_CHARACTERS = 700
 
@@ -18,17 +17,20 @@ EXAMPLE_CHARACTERS = 700
 def shortcuts(config: Config, features: FeatureSource) -> dict[str, tuple[bool, str]]:
     """Whether each kind of reuse is on, with how it works or why it is off."""
     model = features.model
-    if model.family.packing == "padded":
-        reason = f"vlmexp has no family for '{model.family.config.model_type}', so it runs on the padded path"
-        return {"features": (False, reason), "prefix": (False, reason)}
+    kind = model.family.config.get_text_config() if model.frozen or model.tuned_stages else model.family.config
+    unknown = f"vlmexp has no family for '{kind.model_type}', so it runs on the padded path"
     if features.shelf is not None:
-        cut = f"kept after the {model.frozen.stages[-1].name} part, in {features.shelf.cache.root}"
+        cut = f"kept after {model.frozen.stages[-1].title}, in {features.shelf.cache.root}"
         cached = True, cut + (f"; {features.shelf.full}" if features.shelf.full else "")
+    elif not model.frozen and not model.tuned_stages:
+        cached = False, unknown
     elif config.reuse.features:
-        cached = False, f"the {model.tuned_stages[0].name} part trains, so its features change at every step"
+        cached = False, f"{model.tuned_stages[0].title} trains, so its features change at every step"
     else:
         cached = False, "reuse.features=false"
-    if not config.reuse.prefix:
+    if model.family.packing == "padded":
+        shared = False, unknown
+    elif not config.reuse.prefix:
         shared = False, "reuse.prefix=false"
     elif config.data.schedule == "shuffled":
         shared = True, "but data.schedule=shuffled seldom puts an image twice in a step"
@@ -67,7 +69,7 @@ def _parts(tuned: Tuned, config: Config) -> list[tuple[str, str]]:
     kinds = ((adapter, selection.adapted), ("full", selection.whole), (config.quantization.method, selection.quantized))
     lines = []
     for part, paths in model.family.parts.items():
-        methods = ", ".join(kind for kind, chosen in kinds if any(within(path, paths) for path in chosen)) or "frozen"
+        methods = ", ".join(kind for kind, chosen in kinds if overlap(chosen, paths)) or "frozen"
         lines.append((f"  {part}", f"{methods}: {trainable[part]:,} parameters train, of {selection.sizes[part]:,}"))
     if model.family.added_ids:
         tokens = " ".join(model.family.tokenizer.convert_ids_to_tokens(list(model.family.added_ids)))

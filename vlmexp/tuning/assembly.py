@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from peft import LoraConfig
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vlmexp.config.schema import Config
@@ -20,7 +22,7 @@ from vlmexp.families.base import Family, within
 from vlmexp.model import VisionLanguageModel, count_frozen_stages
 from vlmexp.tuning.layers import Factors, adapt, lora_config
 from vlmexp.tuning.quantization import quantize
-from vlmexp.tuning.selection import Selection, select
+from vlmexp.tuning.selection import Selection, peak_rates, select
 from vlmexp.tuning.vocabulary import train_rows
 from vlmexp.weights.stored import StoredModel
 
@@ -30,6 +32,7 @@ class Tuned:
     model: VisionLanguageModel
     stored: StoredModel
     selection: Selection
+    rates: dict[str, float]  # the peak learning rates that differ from `optim.lr`, by module path
     lora: LoraConfig | None
     taken_from_base: dict[str, Factors]  # by layer: what PiSSA moved out of the frozen weight
 
@@ -46,6 +49,7 @@ def assemble(
     stored.make_buffers(dtype)
     net = stored.net
     selection = select(family, net, config.tuning, config.quantization)
+    rates = peak_rates(family, net, config.optim.part_lr)
     stages = family.stages(net)
     cut = count_frozen_stages(stages, lambda stage: selection.touches(stage.modules))
     frozen = [path for stage in stages[:cut] for path in stage.modules]
@@ -89,7 +93,7 @@ def assemble(
     if family.added_ids:
         train_rows(net, family.added_ids)
     lora = lora_config(config.tuning, selection.adapted) if selection.adapted else None
-    return Tuned(VisionLanguageModel(family, net, dtype, device), stored, selection, lora, taken)
+    return Tuned(VisionLanguageModel(family, net, dtype, device), stored, selection, rates, lora, taken)
 
 
 def checkpoint_activations(model: VisionLanguageModel) -> None:
@@ -100,3 +104,11 @@ def checkpoint_activations(model: VisionLanguageModel) -> None:
 
 def trainable_weights(model: VisionLanguageModel) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in model.net.named_parameters() if weight.requires_grad}
+
+
+def empty_model(family: Family, dtype: torch.dtype) -> PreTrainedModel:
+    """The modules and shapes, without weights."""
+    with init_empty_weights():
+        net = family.new_model(dtype)
+    net.tie_weights()
+    return net

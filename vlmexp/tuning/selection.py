@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vlmexp.config.schema import QuantizationConfig, TuningConfig
 from vlmexp.errors import VlmexpError, suggest
@@ -21,12 +22,15 @@ class Selection:
 
     def touches(self, paths: tuple[str, ...]) -> bool:
         """Whether anything under these modules trains."""
-        trained = (*self.adapted, *self.whole)
-        return any(within(path, paths) for path in trained) or any(within(path, self.whole) for path in paths)
+        return overlap([*self.adapted, *self.whole], paths)
+
+
+def overlap(first: Sequence[str], second: Sequence[str]) -> bool:
+    return any(within(path, second) for path in first) or any(within(path, first) for path in second)
 
 
 def select(family: Family, net: PreTrainedModel, tuning: TuningConfig, quantization: QuantizationConfig) -> Selection:
-    whole = [path for name in tuning.full for path in _modules_named(family, net, name)]
+    whole = module_paths(family, net, tuning.full)
     linear = [path for path, module in net.named_modules() if family.adaptable(net, path, module)]
     free = [path for path in linear if not within(path, whole)]
     if tuning.targets:
@@ -35,14 +39,18 @@ def select(family: Family, net: PreTrainedModel, tuning: TuningConfig, quantizat
         if not adapted:
             raise VlmexpError(f"tuning.targets matches no whole path of a linear layer. One such path is {linear[-1]}.")
     else:
-        adapted = [path for path in free if within(path, module_paths(family, tuning.lora))]
-        for part in tuning.lora:
-            if family.parts[part] and not any(within(path, family.parts[part]) for path in adapted):
+        chosen = {name: module_paths(family, net, [name]) for name in tuning.lora}
+        adapted = [path for path in free if any(within(path, paths) for paths in chosen.values())]
+        for part, paths in chosen.items():
+            if paths and not any(within(path, paths) for path in adapted):
+                if any(within(path, paths) for path in linear):
+                    raise VlmexpError(f"All of '{part}' is in tuning.full, so tuning.lora has nothing to adapt there.")
                 raise VlmexpError(f"The {part} part of this model has no linear layer for LoRA. Use tuning.full.")
     for parts in (tuning.lora, tuning.full):
         if "connector" in parts and "vision" not in parts and not family.parts["connector"]:
             raise VlmexpError("This model has no connector part of its own: it lies within the vision part.")
-    quantized = [path for path in free if within(path, module_paths(family, quantization.parts))]
+    narrowed = module_paths(family, net, quantization.parts)
+    quantized = [path for path in free if within(path, narrowed)]
     if tuning.init == "loftq" and (plain := set(adapted) - set(quantized)):
         raise VlmexpError(f"tuning.init=loftq corrects quantization, but {min(plain)} is not in quantization.parts.")
     sizes: Counter[str] = Counter()
@@ -51,11 +59,15 @@ def select(family: Family, net: PreTrainedModel, tuning: TuningConfig, quantizat
     return Selection(adapted, quantized if quantization.method != "none" else [], whole, sizes)
 
 
-def module_paths(family: Family, parts: Iterable[str]) -> list[str]:
-    for part in parts:
-        if part not in family.parts:
-            raise VlmexpError(f"Unknown part '{part}'. {suggest(part, family.parts)}")
-    return [path for part in parts for path in family.parts[part]]
+def module_paths(family: Family, net: PreTrainedModel, names: Iterable[str]) -> list[str]:
+    return [path for name in names for path in _modules_named(family, net, name)]
+
+
+def peak_rates(family: Family, net: PreTrainedModel, rates: Mapping[str, float]) -> dict[str, float]:
+    """By module path, the deepest first. A path that has two names takes the rate of the one that covers less."""
+    paths = {name: module_paths(family, net, [name]) for name in rates}
+    by_path = {path: rates[name] for name in sorted(rates, key=lambda name: -len(paths[name])) for path in paths[name]}
+    return dict(sorted(by_path.items(), key=lambda item: -item[0].count(".")))
 
 
 def part_of(family: Family, name: str) -> str:
@@ -63,11 +75,27 @@ def part_of(family: Family, name: str) -> str:
 
 
 def _modules_named(family: Family, net: PreTrainedModel, name: str) -> list[str]:
-    """A part, or every module whose path ends in this name."""
-    if name in family.parts:
-        return list(family.parts[name])
-    paths = [path for path, _ in net.named_modules()]
-    if found := [path for path in paths if f".{path}".endswith(f".{name}")]:
+    """A part, one of its layers, or every module whose path ends in this name."""
+    parts = {**family.parts, "all": tuple(path for paths in family.parts.values() for path in paths)}
+    parts |= {alias: family.parts[part] for alias, part in family.aliases.items()}
+    if name in parts:
+        return list(parts[name])
+    modules = dict(net.named_modules())
+    if (layer := re.fullmatch(r"(.+)\.layer\.(-?\d+)", name)) and layer[1] in parts:
+        layers = [
+            p for p, m in modules.items() if isinstance(m, GradientCheckpointingLayer) and within(p, parts[layer[1]])
+        ]
+        if not -len(layers) <= int(layer[2]) < len(layers):
+            raise VlmexpError(f"There is no '{name}': {layer[1]} has {len(layers)} layers, counted from 0 or from -1.")
+        return [layers[int(layer[2])]]
+    if found := [path for path in modules if f".{path}".endswith(f".{name}")]:
         return found
-    endings = [path.rpartition(".")[2] for path in paths if path and not path[-1].isdigit()]
-    raise VlmexpError(f"tuning.full: no part or module is called '{name}'. {suggest(name, {*family.parts, *endings})}")
+    tops = [path for paths in family.parts.values() for path in paths]
+    layered = [alias for alias in parts if parts[alias] in (family.parts["vision"], family.parts["language"])]
+    valid = [*dict.fromkeys([*parts, *tops, *(path for path in modules if path and "." not in path)])]
+    endings = [path.rpartition(".")[2] for path in modules if path and not path[-1].isdigit()]
+    hint = suggest(name, {*valid, *endings})
+    raise VlmexpError(
+        f"No part or module is called '{name}'. {hint + ' ' if hint.startswith('Did') else ''}The names are: "
+        f"{', '.join([*valid, *(f'{alias}.layer.N' for alias in layered)])}, or the end of any module's path."
+    )

@@ -118,7 +118,7 @@ def _sources(run: Run, config: Config) -> tuple[Source, Source]:
     trained = Source.find(str(run.folder), config.model)
     if trained.adapter:
         return trained, Source(trained.family, None, QuantizationConfig())
-    base = Checkpoint.open(str(config.model.path), run.inputs().get("model_revision"))
+    base = Checkpoint.open(run.base(config), run.inputs().get("model_revision"))
     return trained, Source(open_family(base, config.model), None, QuantizationConfig())
 
 

@@ -1,6 +1,7 @@
 """A checkpoint as a model whose weights are still on disk, to be brought in a layer at a time."""
 
 import pickle
+from collections import Counter
 from functools import reduce
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from vlmexp.errors import VlmexpError, first_line
-from vlmexp.families.base import Family
+from vlmexp.families.base import Family, within
 from vlmexp.tuning.vocabulary import add_rows
 
 
@@ -40,20 +41,37 @@ class StoredModel:
     def __init__(self, family: Family) -> None:
         self.family = family
         self.files: dict[str, Path] = {}  # by stored name
-        self.dtypes: set[torch.dtype] = set()
+        sizes: Counter[torch.dtype] = Counter()
         for path in family.checkpoint.weight_files():
             for key, tensor in read_shard(path).items():
                 self.files[key] = path
-                self.dtypes |= {tensor.dtype} if tensor.is_floating_point() else set()
+                sizes.update({tensor.dtype: tensor.nbytes} if tensor.is_floating_point() else {})
+        self.dtypes = set(sizes)
         if "quantization_config" in family.checkpoint.config:
             raise VlmexpError(
                 f"The model '{family.checkpoint.name}' is stored quantized. Give its original, with quantization=nf4."
             )
         self.dtype = reduce(torch.promote_types, self.dtypes) if self.dtypes else torch.float32
-        self.net = family.load_model(self.dtype)
-        add_rows(self.net, family.added_ids)
+        # Of several dtypes, only the weights that are not in the commonest are copied, and then read again as they are.
+        if not self._load(max(sizes, key=sizes.__getitem__, default=self.dtype)):
+            self._load(self.dtype)
+
+    def _load(self, dtype: torch.dtype) -> bool:
+        """Whether no weight lost precision."""
+        self.net, self.built_in = self.family.load_model(dtype), dtype
+        add_rows(self.net, self.family.added_ids)
         self.net.requires_grad_(False)
-        self.loaded = {name: weight.data for name, weight in self.net.named_parameters(remove_duplicate=False)}
+        weights = dict(self.net.named_parameters(remove_duplicate=False))
+        self.loaded = {name: weight.data for name, weight in weights.items()}
+        if dtype == self.dtype:
+            return True
+        stored = self.read(list(dict(self.net.named_parameters())))
+        if any(tensor is self.loaded[name] and not within(name, self.family.unused) for name, tensor in stored.items()):
+            return False
+        for name, tensor in stored.items():
+            weights[name].data = tensor
+        self.loaded = {name: weight.data for name, weight in weights.items()}
+        return not self.net.state_dict().keys() - weights.keys()  # stored buffers
 
     def read(self, names: list[str]) -> dict[str, Tensor]:
         """From new mappings, whose pages leave the process with the tensors. Those of `net` stay untouched."""
@@ -72,7 +90,7 @@ class StoredModel:
 
     def make_buffers(self, dtype: torch.dtype) -> None:
         """Some computed buffers take the dtype that a model is built in, which was that of the files."""
-        if dtype != self.dtype:
+        if dtype != self.built_in:
             with init_empty_weights(include_buffers=False):
                 fresh = dict(self.family.new_model(dtype).named_buffers())
             stored = self.net.state_dict().keys()

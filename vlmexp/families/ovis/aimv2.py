@@ -54,13 +54,6 @@ class Aimv2(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.preprocessor = Patches(config)
-        self.blocks: Any = [Block(config) for _ in range(config.num_hidden_layers)]
+        blocks = [Block(config) for _ in range(config.num_hidden_layers)]
         final_norm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.trunk = nn.ModuleDict({"blocks": nn.ModuleList(self.blocks), "post_trunk_norm": final_norm})
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        """The last block's output, before the final norm."""
-        hidden = self.preprocessor(pixels)
-        for block in self.blocks:
-            hidden = block(hidden)
-        return hidden
+        self.trunk = nn.ModuleDict({"blocks": nn.ModuleList(blocks), "post_trunk_norm": final_norm})

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from vlmexp.families.blocks import layer_outputs, merge_blocks
+from vlmexp.families.blocks import merge_blocks
 from vlmexp.families.ovis.aimv2 import Aimv2
 from vlmexp.families.ported import native_config
 
 INDICATORS = 5  # the last rows of the visual table, which the head does not score
+# Language models in which tokens meet only through attention, and whose logits are their head's. Each is tested.
+TAKE_TREES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "smollm3", "olmo2")
 TOKENIZE_FUNCTIONS = ("softmax", "gumbel_argmax", "st_argmax")
 
 
@@ -62,20 +64,41 @@ class VisualTokenizer(nn.Module):
         self.backbone = Aimv2(vision) if is_aimv2 else AutoModel.from_config(vision)
         scores = nn.Linear(vision.hidden_size * config.hidden_stride**2, words, bias=False)
         self.head = nn.Sequential(scores, nn.LayerNorm(words))
+        # The paths within the backbone of what comes before its layers, and of their list.
+        self.stem = (
+            ["preprocessor"] if is_aimv2 else ["embeddings", *["pre_layrnorm"] * hasattr(self.backbone, "pre_layrnorm")]
+        )
+        self.layers = "trunk.blocks" if is_aimv2 else "encoder.layers"
+        self.tau, self.noise_seed = config.tau, 0  # in training, they follow the step
 
-    def encode(self, pixels: Tensor) -> Tensor:
-        hidden = self.backbone(pixels) if isinstance(self.backbone, Aimv2) else layer_outputs(self.backbone, pixels)[-1]
+    def run_layer(self, index: int, hidden: Tensor) -> Tensor:
+        """The first takes pixels, and the last gives what the head takes. The backbone's final norm is not used."""
+        for path in self.stem if index == 0 else ():
+            hidden = self.backbone.get_submodule(path)(hidden)
+        layer = self.backbone.get_submodule(f"{self.layers}.{index}")
+        hidden = layer(hidden) if isinstance(self.backbone, Aimv2) else layer(hidden, None)
+        if index < self.config.vision_config.num_hidden_layers - 1:
+            return hidden
         hidden = hidden[:, 1:] if self.config.drop_cls_token else hidden
         return merge_blocks(hidden, self.config.hidden_stride) if self.config.hidden_stride > 1 else hidden
 
-    def tokenize(self, hidden: Tensor) -> Tensor:
+    def tokenize(self, hidden: Tensor, tile_seeds: Tensor | None = None) -> Tensor:
+        """Each token's share of each visual word [tiles, tokens, words]."""
         scores = self.head(hidden)
         if self.config.tokenize_function == "softmax":
             return scores.softmax(-1, dtype=torch.float32).to(scores.dtype)
-        if self.config.tokenize_function == "gumbel_argmax":
-            return nn.functional.gumbel_softmax(scores, tau=self.config.tau, hard=True)
-        # The gradient goes straight to the raw scores.
-        return torch.zeros_like(scores).scatter(-1, scores.argmax(-1, keepdim=True), 1.0) + (scores - scores.detach())
+        soft = scores  # with st_argmax, the gradient goes straight to the raw scores
+        if tile_seeds is not None:
+            soft = ((scores + self._gumbel_noise(scores, tile_seeds)) / self.tau).softmax(-1)
+        hard = torch.zeros_like(soft).scatter(-1, soft.argmax(-1, keepdim=True), 1.0)
+        return (hard + (soft - soft.detach())).to(scores.dtype)
+
+    def _gumbel_noise(self, scores: Tensor, tile_seeds: Tensor) -> Tensor:
+        """A tile's noise follows from its pixels and the step, so no packing, sharing or world size can change it."""
+        noise, generator = torch.empty_like(scores, dtype=torch.float32), torch.Generator(scores.device)
+        for tile, seed in zip(noise, tile_seeds.tolist(), strict=True):
+            tile.exponential_(generator=generator.manual_seed(seed ^ (self.noise_seed if self.training else 0)))
+        return -noise.clamp_min(torch.finfo(noise.dtype).tiny).log()
 
 
 class VisualTable(nn.Embedding):
@@ -91,8 +114,9 @@ class OvisModel(PreTrainedModel):
 
     def __init__(self, config: OvisConfig) -> None:
         super().__init__(config)
-        # Its attention is replaced after loading, and not every language model admits to SDPA.
-        self.llm = AutoModelForCausalLM.from_config(config.text_config, attn_implementation="eager")
+        # The attention of one that takes a tree is replaced after loading. Another chooses its own.
+        attention = "eager" if config.text_config.model_type in TAKE_TREES else None
+        self.llm = AutoModelForCausalLM.from_config(config.text_config, attn_implementation=attention)
         self.visual_tokenizer = VisualTokenizer(config)
         self.vte = VisualTable(config.visual_vocab_size, config.text_config.hidden_size)
         self.post_init()

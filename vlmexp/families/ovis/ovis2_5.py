@@ -34,6 +34,7 @@ class Ovis2_5(PortedFamily):
         "connector": ("model.multi_modal_projector",),
         "language": ("model.language_model", "lm_head"),
     }
+    aliases = {"llm": "language", "visual_tokenizer.vit": "vision"}
     unused = ("model.vision_tower.post_layernorm",)
     no_adapters = ("visual_embeddings_table",)
 

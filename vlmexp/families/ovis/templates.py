@@ -29,6 +29,12 @@ FORMATS = {
         "<bos>",
     ),
 }
+# A token by which a language model shows that it was trained in one of those formats.
+MARKERS = dict(zip(FORMATS, ("<|im_start|>", "<|start_header_id|>", "<start_of_turn>"), strict=True))
+# For a language model that has no format of its own.
+PLAIN = turns(
+    r"{{ role | capitalize + ': ' + text + (eos_token if role == 'assistant' else '') + '\n' }}", "Assistant:"
+)
 
 # In training every answer without a thought gets an empty one. In a prompt only the answer to be written does.
 THINKING = turns(
