@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-slow lint benchmark
+.PHONY: setup demo test test-slow test-slurm test-requeue lint benchmark
 
 setup: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[deepspeed,slurm,tensorboard,web,dev]'
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[deepspeed,optuna,slurm,tensorboard,web,dev]'
 	touch $@
 
 demo: setup
@@ -19,6 +19,13 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+# These two need root, and Debian's slurmctld, slurmd, slurm-client and munge.
+test-slurm: setup
+	$(BIN)/python scripts/local_slurm.py $(BIN)/pytest -m 'slurm and not slow'
+
+test-requeue: setup
+	$(BIN)/python scripts/local_slurm.py $(BIN)/pytest -m 'slurm and slow'
 
 lint: setup
 	$(BIN)/ruff check .

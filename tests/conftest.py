@@ -1,4 +1,5 @@
 import os
+import shutil
 from functools import cache
 
 import pytest
@@ -15,9 +16,15 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
+    present = {
+        "gpu": torch.cuda.is_available(),
+        "browser": shutil.which("chromium"),
+        "slurm": os.environ.get("VLMEXP_TEST_SLURM"),  # never a real cluster
+    }
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+        for marker in present:
+            if item.get_closest_marker(marker) and not present[marker]:
+                item.add_marker(pytest.mark.skip(reason=f"needs {marker}"))
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +35,7 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", HF_HOME)
     monkeypatch.setenv("XDG_CACHE_HOME", os.fspath(tmp_path / "user-cache"))
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets-cache")
+    monkeypatch.setenv("XDG_CONFIG_HOME", os.fspath(tmp_path / "user-config"))
     monkeypatch.chdir(tmp_path)
 
 

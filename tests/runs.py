@@ -32,7 +32,7 @@ def assert_same_run(actual, expected, tolerance=1e-5):
                 assert ours[name] == pytest.approx(theirs[name], rel=tolerance), (file, theirs["step"], name)
     assert relative_error(trained_weights(actual), trained_weights(expected)) <= tolerance
     answers = [
-        [(r["row"], r["prediction"]) for r in read_jsonl(run / "predictions.jsonl")] for run in (actual, expected)
+        [(r["row"], r.get("prediction")) for r in read_jsonl(run / "predictions.jsonl")] for run in (actual, expected)
     ]
     assert answers[0] == answers[1]
     assert len({json.loads((run / "result.json").read_text())["examples"] for run in (actual, expected)}) == 1

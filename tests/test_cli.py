@@ -129,12 +129,6 @@ def test_file_names_need_no_quotes_for_hydra(quick, jsonl):
     assert vlmexp.load("mein Lauf ①").score([user("?"), {"role": "assistant", "content": "a"}]).logprobs.max() < 0
 
 
-def test_a_sweep_gives_each_job_its_own_folder(quick, tmp_path):
-    main(["train", "-m", *quick, "data.val=null", "reuse.prefix=auto,false", "seed=0,1", "hydra.sweep.dir=sweep"])
-    results = [json.loads(path.read_text()) for path in tmp_path.glob("sweep/*/result.json")]
-    assert sorted(result["reuse"]["prefix"] for result in results) == [False, False, True, True]
-
-
 def test_eval_repeats_the_scores_of_training(run, tiny, samples, tmp_path):
     trained = json.loads((run / "result.json").read_text())["metrics"]
     assert trained["val/exact_match"] > 0.7

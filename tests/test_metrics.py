@@ -1,6 +1,6 @@
 import pytest
 
-from vlmexp.evaluation.metrics import anls, exact_match
+from vlmexp.evaluation.metrics import anls, exact_match, relaxed_accuracy, vqa_accuracy
 
 
 @pytest.mark.parametrize(
@@ -17,3 +17,28 @@ from vlmexp.evaluation.metrics import anls, exact_match
 def test_scores(prediction, references, exact, similarity):
     assert exact_match(prediction, references) == exact
     assert anls(prediction, references) == pytest.approx(similarity)
+
+
+@pytest.mark.parametrize(
+    ("prediction", "agreeing", "score"),
+    [("2", 0, 0), ("2", 1, 0.3), ("2", 2, 0.6), ("2", 3, 0.9), ("2", 4, 1), ("The TWO.", 4, 1), ("2.5", 4, 0)],
+)
+def test_vqa_accuracy(prediction, agreeing, score):
+    assert vqa_accuracy(prediction, ["two"] * agreeing + ["many"] * (10 - agreeing)) == pytest.approx(score)
+
+
+@pytest.mark.parametrize(
+    ("prediction", "reference", "score"),
+    [
+        ("104.9", "100", 1),
+        ("105.1", "100", 0),
+        ("-96", "-100", 1),
+        ("25%", "0.25", 1),
+        ("0.01", "0", 0),
+        ("YES", "yes", 1),
+        ("nan", "7", 0),
+        ("7", "inf", 0),
+    ],
+)
+def test_relaxed_accuracy(prediction, reference, score):
+    assert relaxed_accuracy(prediction, [reference]) == score

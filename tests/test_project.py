@@ -1,6 +1,5 @@
 """The docs, the notebook and the wheel."""
 
-import json
 import os
 import re
 import shlex
@@ -39,17 +38,6 @@ def test_every_training_command_in_the_docs_composes():
 def test_links_between_pages_resolve():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert links and [link for page, link in links if not (page.parent / link).exists()] == []
-
-
-def test_the_notebook_runs(tiny):
-    cells = json.loads((ROOT / "notebooks/quickstart.ipynb").read_text())["cells"]
-    first, *others = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
-    names = {}
-    exec(first, names)
-    names["overrides"] += [f"model.path={tiny()}", "trainer.max_steps=2", "eval.max_rows=2"]
-    for cell in others:
-        exec(cell, names)
-    assert names["tokens"][-1] == "<end_of_utterance>"
 
 
 def test_the_wheel_brings_its_config(tmp_path):

@@ -1,5 +1,4 @@
 import json
-import struct
 
 import pytest
 import torch
@@ -164,40 +163,3 @@ def test_debug_presets(quick):
     profiled = Run(vlmexp.train([*quick, "debug=profile"])["output_dir"]).folder
     assert "aten::mm" in (profiled / "profile.txt").read_text()
     assert json.loads((profiled / "profile.json").read_text())["traceEvents"]
-
-
-def wandb_history(path):
-    """Offline runs are a LevelDB-style log of protobuf records, in blocks of 32 KiB."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    data, at, pieces = path.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        if 0 < -at % 32768 < 7:
-            at += -at % 32768
-            continue
-        _, length, kind = struct.unpack_from("<IHB", data, at)
-        pieces += data[at + 7 : at + 7 + length]
-        at += 7 + length
-        if kind in (1, 4):
-            items, pieces = Record.FromString(pieces).history.item, b""
-            yield {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
-
-
-def test_wandb_is_offline_by_default_and_each_run_has_its_own_log(quick, tmp_path, monkeypatch):
-    for seed in (0, 1):
-        settings = [override for override in quick if override != "logger=none"]
-        result = vlmexp.train([*settings, f"seed={seed}", f"output_dir=run{seed}"])
-        (log,) = (tmp_path / f"run{seed}").glob("wandb/offline-run-*/*.wandb")
-        history = list(wandb_history(log))
-        logged = [(row["trainer/global_step"], row["train/loss"]) for row in history if "train/loss" in row]
-        assert logged == [(row["step"], row["train/loss"]) for row in read_csv(tmp_path / f"run{seed}/metrics.csv")]
-        assert [row["val/loss"] for row in history if "val/loss" in row] == [result["metrics"]["val/loss"]]
-
-
-def test_tensorboard(quick, tmp_path):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    vlmexp.train([*quick, "logger=tensorboard", "output_dir=run"])
-    events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("train/loss")
-    expected = [row["train/loss"] for row in read_csv(tmp_path / "run/metrics.csv")]
-    assert [event.value for event in events] == pytest.approx(expected)

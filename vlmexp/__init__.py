@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlmexp.errors import VlmexpError
@@ -9,7 +10,7 @@ from vlmexp.errors import VlmexpError
 if TYPE_CHECKING:
     from vlmexp.inference import VLM
 
-__all__ = ["VlmexpError", "load", "train"]
+__all__ = ["VlmexpError", "load", "sweep", "train"]
 
 # These libraries read their settings on import, and report home unless told not to.
 os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -35,3 +36,10 @@ def train(overrides: Sequence[str] = ()) -> dict[str, Any]:
     from vlmexp.config.compose import compose
 
     return commands.train(compose(overrides))
+
+
+def sweep(overrides: Sequence[str]) -> Path:
+    """Do what `vlmexp train -m` does with these overrides, and return the sweep's folder."""
+    from vlmexp.sweeps.sweep import train_or_sweep
+
+    return train_or_sweep(["-m", *overrides])

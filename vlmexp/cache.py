@@ -11,12 +11,12 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from vlmexp.console import say
@@ -163,9 +163,9 @@ class Shelf:
             self._stop(f"it cannot be written ({error.strerror})")
 
     @contextmanager
-    def claim(self, names: Collection[str]) -> Iterator[None]:
-        """Wait while another run fills these same entries, so that runs that start together encode them once."""
-        lock = FileLock(self.folder / f"{xxhash.xxh3_64_hexdigest(' '.join(sorted(names)).encode())}.lock")
+    def waiting_for(self, name: str) -> Iterator[None]:
+        """Hold an entry while it is made, first waiting for any other process that holds it."""
+        lock = FileLock(self.folder / f"{name}.lock")
         with suppress(OSError):
             lock.acquire()
         try:
@@ -197,3 +197,37 @@ class Shelf:
         checksum = xxhash.xxh3_128(f"{self.key}/{name}".encode())
         checksum.update(payload)
         return checksum.digest()
+
+
+class Claims(AbstractContextManager["Claims"]):
+    """Entries that this process is making. A claim ends with the process, however that ends."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self.shelf = shelf
+        self.locks: dict[str, FileLock] = {}
+
+    def take(self, name: str) -> bool:
+        """Whether the entry is still to be made, and by nobody else."""
+        if name in self.shelf:
+            return False
+        self.locks[name] = FileLock(self.shelf.folder / f"{name}.lock")
+        try:
+            self.locks[name].acquire(blocking=False)
+        except Timeout:
+            del self.locks[name]
+            return False
+        except OSError:  # without locks, some work may be done twice
+            pass
+        if name in self.shelf:
+            self.release(name)
+        return name in self.locks
+
+    def release(self, name: str) -> None:
+        lock = self.locks.pop(name)
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
+
+    def __exit__(self, *_: object) -> None:
+        for name in list(self.locks):
+            self.release(name)

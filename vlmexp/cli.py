@@ -22,10 +22,9 @@ def train(arguments: list[str]) -> None:
     vlmexp train --cfg job                                        print every setting
     vlmexp train --config-dir RUN --config-name config output_dir=NEW     repeat a run
     """
-    from vlmexp import commands
-    from vlmexp.config.compose import launch
+    from vlmexp.sweeps.sweep import train_or_sweep
 
-    launch(commands.train, arguments)
+    train_or_sweep(arguments)
 
 
 def check(arguments: list[str]) -> None:
@@ -112,6 +111,39 @@ def export(arguments: list[str]) -> None:
     commands.export(config, run, target, adapter, push_to, public)
 
 
+def compare(arguments: list[str]) -> None:
+    """Set runs side by side, say which differences are real, and write a CSV file and an HTML report.
+
+    vlmexp compare SWEEP                              the files go into the sweep's folder
+    vlmexp compare RUN RUN metric=val/anls to=DIR     by default, into the current one
+    """
+    from vlmexp import commands
+    from vlmexp.runs import Run
+
+    own, folders = _split(arguments, "metric", "to")
+    if not folders:
+        raise VlmexpError("Give the folders of runs, or of a sweep.")
+    default = folders[0] if len(folders) == 1 and not Run(folders[0]).exists() else "."
+    commands.compare(folders, own.get("metric", [None])[-1], Path(own.get("to", [default])[-1]).expanduser())
+
+
+def chat(arguments: list[str]) -> None:
+    """Ask the base and the tuned model side by side, on a page that only this machine can reach.
+
+    vlmexp chat run=DIR
+    vlmexp chat run=DIR port=8000
+    """
+    from vlmexp import commands
+
+    own, overrides = _split(arguments, "run", "port")
+    port = own.get("port", [""])[-1]
+    if "run" not in own or (port and not (port.isdecimal() and 0 < int(port) < 2**16)):
+        raise VlmexpError("Give run=DIR, and if you like a port, as in port=8000.")
+    config, run = _configure(own, overrides)
+    assert run is not None
+    commands.chat(config, run, int(port) if port else None)
+
+
 def cache(arguments: list[str]) -> None:
     """Show or clear the cache of features and checked data.
 
@@ -133,6 +165,8 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "eval": evaluate,
     "predict": predict,
     "export": export,
+    "compare": compare,
+    "chat": chat,
     "cache": cache,
 }
 
@@ -169,8 +203,10 @@ def _split(arguments: list[str], *names: str) -> tuple[dict[str, list[str]], lis
     own: dict[str, list[str]] = {}
     overrides = []
     for argument in arguments:
-        name, _, value = argument.partition("=")
-        if name in names:
+        name, equals, value = argument.partition("=")
+        if not equals:
+            overrides.append(argument)
+        elif name in names:
             own.setdefault(name, []).append(plain_value(value))
         elif (hint := suggest(name, names)).startswith("Did") and "." not in name:
             raise VlmexpError(f"Unknown argument '{name}'. {hint}")

@@ -1,6 +1,8 @@
 """What each command does with a validated config. PyTorch is imported only once the cheap checks have passed."""
 
 import time
+from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +14,9 @@ from vlmexp.conversation import Conversation
 from vlmexp.data.splits import data_cache, read_data
 from vlmexp.distributed.placement import Placement, is_first_rank
 from vlmexp.distributed.support import check_combination, strategy_name
-from vlmexp.errors import FAULTS_SHOWN, DataError, VlmexpError, list_faults
+from vlmexp.errors import FAULTS_SHOWN, DataError, VlmexpError, list_faults, needs_extra, suggest
 from vlmexp.evaluation.display import format_result
+from vlmexp.evaluation.metrics import find_metrics
 from vlmexp.files import json_lines, write_text
 from vlmexp.runs import Run
 
@@ -56,8 +59,8 @@ def check(config: Config, take_step: bool) -> None:
         print(f"The data {'and one real step are' if take_step else 'is'} in order.")
 
 
-def _placed(config: Config) -> Config:
-    """With its run folder settled."""
+def check_settings(config: Config) -> None:
+    """What can be told from the settings alone."""
     for key, value in (
         ("data.train", config.data.train),
         ("model.path", config.model.path or config.model.new or None),
@@ -66,7 +69,24 @@ def _placed(config: Config) -> Config:
             raise VlmexpError(f"{key} is not set.")
     if config.model.path and config.model.new:
         raise VlmexpError("Give either model.path or the parts of a new model (model=ovis_new), not both.")
+    if (config.eval.patience or config.eval.use_best) and config.data.val is None:
+        raise VlmexpError("eval.patience and eval.use_best need validation rows, and data.val is null.")
+    scores = ["loss", *(find_metrics(config.eval.metrics) if config.eval.generate else ())]
+    if config.eval.monitor not in (names := [f"val/{name}" for name in scores]):
+        raise VlmexpError(f"eval.monitor cannot be '{config.eval.monitor}'. {suggest(config.eval.monitor, names)}")
     check_combination(config)
+
+
+def is_finished(config: Config) -> bool:
+    """It is an error if the run's folder holds other work."""
+    run = Run(str(config.output_dir))
+    run.check_is_for(config, read_data(config.data, data_cache(config)).fingerprint)
+    return run.result() is not None
+
+
+def _placed(config: Config) -> Config:
+    """With its run folder settled."""
+    check_settings(config)
     folder = Path(config.output_dir or Path("outputs") / run_name(config)).absolute()
     return config.model_copy(update={"output_dir": str(folder)})
 
@@ -86,6 +106,10 @@ def train_here(config: Config, may_launch: bool = False, only_check: bool = Fals
     from vlmexp.hardware import count_devices
 
     placement = Placement.detect()
+    if config.trainer.num_nodes > 1 and not placement and not only_check:
+        raise VlmexpError(
+            "trainer.num_nodes is for hydra/launcher=submitit_slurm. Otherwise start with torchrun or srun."
+        )
     if (
         may_launch
         and not placement
@@ -154,7 +178,8 @@ def predict(config: Config, run: Run | None, conversations: list[Conversation]) 
     _, answers = vlm.run([Job(None, prompt) for prompt in prompts], limit, "Generating")
     if truncated := sum(answer.truncated for answer in answers.values()):
         say(f"{truncated} of {len(answers)} answers reached the limit of {limit} tokens (eval.max_new_tokens).")
-    return [describe(prompt.conversation, answers[prompt]) for prompt in prompts]
+    metrics = find_metrics(config.eval.metrics)
+    return [describe(prompt.conversation, answers[prompt], metrics) for prompt in prompts]
 
 
 def export(config: Config, run: Run, target: Path, adapter: bool, push_to: str | None, public: bool) -> None:
@@ -175,6 +200,32 @@ def export(config: Config, run: Run, target: Path, adapter: bool, push_to: str |
         raise VlmexpError(f"{target} cannot be written: {error.strerror or error}.") from error
     if push_to:
         print(f"Uploaded it, {'public' if public else 'private'}, to {upload(target, push_to, public)}")
+
+
+def compare(folders: Sequence[str | Path], metric: str | None, target: Path) -> None:
+    from vlmexp.reports.comparison import Comparison
+
+    comparison = Comparison(folders, metric)
+    print(comparison.text(), flush=True)
+
+    from vlmexp.reports.page import render_page
+
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        write_text(target / "comparison.csv", comparison.csv())
+        write_text(target / "comparison.html", render_page(comparison))
+    except OSError as error:
+        raise VlmexpError(f"The report cannot be written to {target}: {error.strerror}. Give to=DIR.") from error
+    print(f"\nWrote {target / 'comparison.html'} and comparison.csv")
+
+
+def chat(config: Config, run: Run, port: int | None) -> None:
+    if find_spec("gradio") is None:
+        raise needs_extra("vlmexp chat", "web")
+    from vlmexp.reports.chat_page import serve
+    from vlmexp.reports.pair import Pair
+
+    serve(Pair(run, config), port)
 
 
 def show_cache(config: Config, clear: bool) -> None:

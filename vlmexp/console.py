@@ -37,6 +37,9 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def labelled(lines: Sequence[tuple[str, str]]) -> str:
+    return "\n".join(printable(f"{label:<16}{value}") for label, value in lines)
+
+
+def printable(text: str) -> str:
     """Control characters, which a row's text may hold, are shown and not obeyed."""
-    shown = (f"{label:<16}{value}" for label, value in lines)
-    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in shown)
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -28,6 +28,7 @@ class Conversation:
     references: tuple[str, ...] = ()  # every accepted form of the last answer
     origin: str = field(default="messages", compare=False)  # the file and row, for messages and predictions
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the row's fields, to group scores by
+    votes: tuple[str, ...] = field(default=(), compare=False)  # the references with their repeats, if there are any
     is_caption: bool = field(default=False, compare=False)
 
     @property

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from textwrap import shorten
 from typing import NamedTuple
 
 FAULTS_SHOWN = 50
@@ -66,7 +67,11 @@ def list_faults(faults: Sequence[Fault], shown: int | None) -> list[str]:
         else:
             others = _ranges([number for number, _ in rows[1:]])
             lines.append(
-                (file, rows[0][0], f"{rows[0][1]}: {cause} (likewise {others if shown is None else others[:200]})")
+                (
+                    file,
+                    rows[0][0],
+                    f"{rows[0][1]}: {cause} (likewise {others if shown is None else shorten(others, 80)})",
+                )
             )
     texts = [text for *_, text in sorted(lines)]
     if shown is not None and len(texts) > shown:
@@ -90,3 +95,7 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def needs_extra(what: str, extra: str) -> VlmexpError:
+    return VlmexpError(f"{what} needs vlmexp's `{extra}` extra. In its checkout, run: pip install '.[{extra}]'")

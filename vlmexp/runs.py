@@ -30,9 +30,15 @@ class Run:
         self.evaluations_file = self.folder / "evaluations.csv"
         self.predictions_file = self.folder / "predictions.jsonl"
         self.result_file = self.folder / "result.json"  # written last, so it marks a finished run
+        self.failure_file = self.folder / "failure.json"  # of a sweep's job
         self.checkpoints = self.folder / "checkpoints"
         self.adapter = self.folder / "adapter"
         self.model = self.folder / "model"
+
+    def exists(self) -> bool:
+        """As a training run, a job that failed before it began, or an evaluation."""
+        files = [self.inputs_file, self.failure_file]
+        return any(map(Path.exists, files)) or (self.result_file.exists() and self.predictions_file.exists())
 
     def config(self) -> Config:
         if not self.config_file.is_file():
@@ -45,6 +51,18 @@ class Run:
 
     def result(self) -> dict[str, Any] | None:
         return read_versioned(self.result_file) if self.result_file.exists() else None
+
+    def failure(self) -> dict[str, Any] | None:
+        return (
+            read_versioned(self.failure_file) if self.failure_file.exists() and not self.result_file.exists() else None
+        )
+
+    def record_failure(self, config: Config, error: str) -> None:
+        """The first is kept: other ranks fail too once they lose a peer."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if not self.failure_file.exists():
+            content = {"format_version": FORMAT_VERSION, "error": error, "settings": config.model_dump(mode="json")}
+            write_json(self.failure_file, content)
 
     def base(self, config: Config) -> str:
         """The model that the run starts from. A new one is built within the run folder."""
@@ -95,6 +113,7 @@ class Run:
         for folder in (self.folder, self.checkpoints):
             for abandoned in folder.glob(f".*{PARTIAL_SUFFIX}"):
                 remove(abandoned)
+        self.failure_file.unlink(missing_ok=True)
         write_text(self.config_file, to_yaml(config))
         write_json(self.inputs_file, {"format_version": FORMAT_VERSION, **inputs})
 
@@ -107,6 +126,10 @@ class Run:
         whole = {"format_version": FORMAT_VERSION, "output_dir": str(self.folder), **result, "versions": versions}
         write_json(self.result_file, whole)
         return whole
+
+
+def runs_in(folder: Path) -> list[Run]:
+    return [run for run in map(Run, sorted(folder.glob("*/"))) if run.exists()]
 
 
 def read_versioned(path: Path) -> dict[str, Any]:

@@ -1,11 +1,12 @@
-"""SIGTERM and Ctrl-C."""
+"""The signals on which a run saves and stops."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+TIME_LIMIT = signal.SIGUSR2  # which submitit has SLURM send shortly before a job's time is up
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, TIME_LIMIT)
 
 
 @contextmanager

@@ -9,16 +9,15 @@ defaults:
 output_dir: outputs/ovis/stage1
 model:
   new:
-    vocab_size: 1024
+    vocab_size: 512
     hidden_stride: 2
-    vte_re_init: true
 tuning:
   full: [visual_tokenizer.backbone.layer.-1, visual_tokenizer.head, vte]
 batch_size: 24
 optim:
-  lr: 1.0e-3
+  lr: 5.0e-5  # at 1e-3 the head soon uses only a few words, as `vocabulary/used` shows
   part_lr:
-    visual_tokenizer.backbone: 1.0e-4
+    vte: 2.0e-2
   warmup: 0.1
 trainer:
-  max_epochs: 2
+  max_epochs: 1

@@ -13,7 +13,7 @@ tuning:
   full: [visual_tokenizer, vte]
 batch_size: 24
 optim:
-  lr: 3.0e-4
+  lr: 2.0e-5
   part_lr:
-    visual_tokenizer.backbone: 1.0e-5
+    vte: 1.0e-2
   warmup: 0.1

@@ -13,7 +13,7 @@ tuning:
   full: [all]
 batch_size: 24
 optim:
-  lr: 5.0e-5
+  lr: 1.0e-4
   part_lr:
-    visual_tokenizer.backbone: 5.0e-6
+    visual_tokenizer: 5.0e-6
   warmup: 0.05

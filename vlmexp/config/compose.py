@@ -3,30 +3,35 @@
 import os
 import re
 import sys
+import warnings
+from argparse import ArgumentParser
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from platformdirs import user_config_path
 
-from vlmexp.config.identity import run_name
+from vlmexp.config.identity import is_better_lower
 from vlmexp.config.schema import DOT, Config, unknown_key, validate
-from vlmexp.console import say
-from vlmexp.errors import VlmexpError, first_line, suggest
+from vlmexp.errors import VlmexpError, first_line, needs_extra, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = next(folder for folder in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if folder.is_dir())  # wheel, checkout
-GROUPS = sorted(path.name for path in CONF.iterdir() if path.is_dir())
+GROUPS = sorted({path.parent.relative_to(CONF).as_posix() for path in CONF.glob("*/**/*.yaml")})
 RATES = "optim.part_lr."
 OPEN_SECTIONS = ("model.processor.", "model.options.", RATES[:-1])  # their keys are not fixed, so they need no '+'
 
@@ -41,11 +46,23 @@ _QUIET_HYDRA = [
 ]
 
 ConfigStore.instance().store(name="schema", node=Config().model_dump(mode="json"))
+OmegaConf.register_new_resolver("vlmexp_direction", lambda name: "minimize" if is_better_lower(name) else "maximize")
+
+# A job's config, the sweep's folder, `hydra.launcher` and the job's overrides, to what the sweeper is to get.
+AddJob = Callable[[Config, Path, dict[str, Any], list[str]], object]
+
+
+class UserFolders(SearchPathPlugin):
+    folders: Sequence[Path] = []
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        for folder in self.folders:
+            search_path.append("user", f"file://{folder.absolute()}")
 
 
 def compose(overrides: Sequence[str], base: Config | None = None) -> Config:
     """The overrides applied to `conf/train.yaml`, or to the config of an earlier run."""
-    name = "train"
+    name, folders, overrides = _config_source(overrides)
     if base is not None:
         name = "earlier_run"
         node = {
@@ -53,34 +70,61 @@ def compose(overrides: Sequence[str], base: Config | None = None) -> Config:
             **_escaped(base.model_dump(mode="json")),
         }
         ConfigStore.instance().store(name=name, node=node)
-    with _explained(), _own_hydra(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+    with _explained(), _own_hydra(folders), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         return _validated(hydra.compose(name, [_normalised(override) for override in overrides]))
 
 
-def launch(task: Callable[[Config], object], arguments: Sequence[str]) -> None:
-    """Hand the command line to Hydra, which runs `task` once, or for each job of a sweep."""
-
+def launch(arguments: Sequence[str], add_job: AddJob) -> Config | None:
+    """Hand the command line to Hydra. Return the config of a single run, or pass each job of a sweep to `add_job`."""
     single: list[DictConfig] = []
+    mistakes: list[VlmexpError] = []
 
-    def job(composed: DictConfig) -> None:
+    def job(composed: DictConfig) -> object:
         runtime = HydraConfig.get()
         if runtime.mode != RunMode.MULTIRUN:
-            return single.append(composed)  # it runs outside Hydra, which would add to any error message
-        config = _validated(composed)
-        folder = Path(runtime.sweep.dir).absolute() / run_name(config, in_sweep=True)
-        say(f"\nJob {runtime.job.num}: {' '.join(runtime.overrides.task)}")
-        task(config.model_copy(update={"output_dir": str(folder)}))
+            single.append(composed)  # it runs outside Hydra, which would add to any error message
+            return None
+        try:
+            launcher: Any = OmegaConf.to_container(runtime.launcher, resolve=True)
+            if not launcher["_target_"].endswith((".BasicLauncher", ".SubmititLauncher")):
+                raise VlmexpError("hydra/launcher can be basic, submitit_local or submitit_slurm.")
+            folder = Path(runtime.sweep.dir).expanduser().absolute()
+            return add_job(_validated(composed), folder, launcher, list(runtime.overrides.task))
+        except VlmexpError as error:
+            mistakes.append(error)
+            raise KeyboardInterrupt from None  # the one thing that no sweeper catches
 
+    name, folders, arguments = _config_source(arguments)
     flags = [argument for argument in arguments if "=" not in argument or argument.startswith("-")]
     overrides = [_normalised(argument) for argument in arguments if argument not in flags]
-    folders = [value for key, _, value in (o.partition("=") for o in overrides) if key == "output_dir"]
-    sweep_dir = f"hydra.sweep.dir={folders[-1] if folders else 'outputs/sweep'}"
-    sys.argv = ["vlmexp train", *_QUIET_HYDRA, sweep_dir, *overrides, *flags]
+    flags += ["-m"] * any(override.startswith(("hydra/launcher=", "hydra/sweeper=")) for override in overrides)
+    given = [value for key, _, value in (o.partition("=") for o in overrides) if key == "output_dir"]
+    sweep_dir = f"hydra.sweep.dir={given[-1] if given else 'outputs/sweep'}"
+    own_arguments, sys.argv = sys.argv, ["vlmexp train", *_QUIET_HYDRA, sweep_dir, *overrides, *flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # let errors through, to be explained here
-    with _explained():
-        hydra.main(str(CONF), "train", version_base="1.3")(job)()
-        for composed in single:
-            task(_validated(composed))
+    with _explained(), _own_hydra(folders), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="optuna|hydra_plugins")  # their use of each other
+        try:
+            hydra.main(str(CONF), name, version_base="1.3")(job)()
+        except KeyboardInterrupt:
+            if mistakes:
+                raise mistakes[0] from None
+            raise
+        finally:
+            sys.argv = own_arguments
+        return _validated(single[0]) if single else None
+
+
+def _config_source(arguments: Sequence[str]) -> tuple[str, list[Path], list[str]]:
+    """The primary config's name, the user's config folders, and the other arguments."""
+    parser = ArgumentParser("vlmexp", add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-name", "-cn", default="train")
+    parser.add_argument("--config-dir", "-cd", action="append", default=[], type=Path)
+    known, others = parser.parse_known_args(arguments)
+    for folder in known.config_dir:
+        if not folder.is_dir():
+            raise VlmexpError(f"--config-dir {folder} is not a folder.")
+    return known.config_name, [*known.config_dir, *filter(Path.is_dir, [user_config_path("vlmexp")])], others
 
 
 def plain_value(text: str) -> str:
@@ -131,14 +175,19 @@ def _normalised(override: str) -> str:
 
 
 @contextmanager
-def _own_hydra() -> Iterator[None]:
+def _own_hydra(folders: Sequence[Path]) -> Iterator[None]:
     """Step aside from a Hydra application that calls vlmexp, and put it back afterwards."""
-    outer = GlobalHydra.instance().hydra
+    Plugins.instance().register(UserFolders)
+    outer, launchers = GlobalHydra.instance().hydra, ConfigStore.instance().repo["hydra"]["launcher"]
+    # Where hydra-submitit-launcher is installed, Hydra would check our presets against its schemas of the same names.
+    theirs = {name: launchers.pop(name) for name in list(launchers) if name.startswith("submitit_")}
     GlobalHydra.instance().clear()
+    UserFolders.folders = folders
     try:
         yield
     finally:
-        GlobalHydra.instance().hydra = outer
+        GlobalHydra.instance().hydra, UserFolders.folders = outer, []
+        launchers.update(theirs)
 
 
 @contextmanager
@@ -146,6 +195,8 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except MissingConfigException as error:
+        if "sweeper/optuna" in str(error.missing_cfg_file):
+            raise needs_extra("A search", "optuna") from None
         if not error.options:
             raise VlmexpError(first_line(error)) from None
         group, _, option = str(error.missing_cfg_file).rpartition("/")

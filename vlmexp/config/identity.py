@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,16 @@ EXECUTION = (
     "trainer.devices",
     "trainer.flash_attention",
     "trainer.micro_batch_tokens",
+    "trainer.num_nodes",
 )
 
 
-def result_settings(config: Config) -> dict[str, Any]:
-    return {key: value for key, value in config.flat().items() if not key.startswith(EXECUTION)}
+def result_settings(config: Config, also: Collection[str] = ()) -> dict[str, Any]:
+    return {key: value for key, value in config.flat().items() if key in also or not key.startswith(EXECUTION)}
+
+
+def is_better_lower(metric: str) -> bool:
+    return metric.endswith(("/loss", "/truncated"))
 
 
 def differences(stored: Config, given: Config) -> list[str]:
@@ -35,10 +41,10 @@ def differences(stored: Config, given: Config) -> list[str]:
     return [f"{key} was {json.dumps(old.get(key)):.80} and is now {json.dumps(new.get(key)):.80}" for key in changed]
 
 
-def run_name(config: Config, in_sweep: bool = False) -> str:
-    """Readable, and unique by its hash. A sweep may vary execution too, so there every setting counts."""
+def run_name(config: Config, also: Collection[str] = ()) -> str:
+    """Readable, and unique by its hash. A sweep `also` counts the settings of execution that it varies."""
     defaults = Config().flat()
-    settings = config.flat() if in_sweep else result_settings(config)
+    settings = result_settings(config, also)
     # Leaving defaults out keeps names as they are when a release adds a setting.
     chosen = {key: value for key, value in settings.items() if key not in defaults or value != defaults[key]}
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]

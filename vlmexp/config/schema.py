@@ -176,6 +176,8 @@ class TrainerConfig(Section):
     """`auto` is CUDA where there is a device."""
     devices: PositiveInt | Literal["auto"] = "auto"
     """Processes on this machine; `auto` is one per GPU, or one. Under `torchrun` or `srun`, those decide."""
+    num_nodes: PositiveInt = 1
+    """Machines that the SLURM launcher asks for, each with `trainer.devices` ranks."""
     micro_batch_tokens: PositiveInt = 4096
     """Tokens per forward pass. Lower it to save memory; the result stays the same."""
     activation_checkpointing: bool = False
@@ -192,7 +194,7 @@ class EvalConfig(Section):
     before: bool = False
     """Also score the untuned model."""
     every_steps: PositiveInt | None = None
-    """Validate at this interval as well as at the end."""
+    """Validate at this interval as well as at the end. With `patience` or `use_best`, by default after each epoch."""
     generate: bool = True
     """Generate answers and score them. Without it only the loss is measured."""
     max_new_tokens: PositiveInt | None = None
@@ -201,6 +203,14 @@ class EvalConfig(Section):
     """Answers generated at a time."""
     max_rows: PositiveInt | None = None
     """Score only the first rows of each split."""
+    metrics: Names = []
+    """Besides exact match and ANLS: `vqa_accuracy`, `relaxed_accuracy`, or your own as `module.function`."""
+    monitor: str = "val/loss"
+    """The metric for early stopping, for `eval.use_best` and for a search, and the one that `compare` ranks by."""
+    patience: PositiveInt | None = None
+    """Stop once this many validations in a row have not beaten the best."""
+    use_best: bool = False
+    """Save and score the weights of the best validation, and not the last ones."""
     shuffle_images: bool = False
     """Give each row another row's images, which shows how much of a score is owed to looking at them."""
     by: str | None = None
@@ -243,6 +253,8 @@ class LoggerConfig(Section):
     """Record norms by part, and the family's own figures, at this interval and at the first and last step."""
     project: str = "vlmexp"
     """The W&B project."""
+    group: str | None = None
+    """The W&B group; in a sweep by default the name of its folder."""
     entity: str | None = None
     """The W&B team."""
 

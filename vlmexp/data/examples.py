@@ -83,7 +83,7 @@ def _measure(read: Read, chat: ChatEncoder, every_answer: bool, cache: Cache | N
     shelf, name = Shelf(cache, DATA_SHELF), f"{read.key}-{chat.key}-{every_answer:d}"
     if (arrays := load_arrays(shelf, name)) is None:
         shelf.open(ABOUT, [read.key])
-        with shelf.claim([name]):
+        with shelf.waiting_for(name):
             if (arrays := load_arrays(shelf, name)) is None:
                 counts, faults = _count(read, chat, every_answer)
                 store_arrays(shelf, name, arrays := {"counts": counts, "faults": to_array(faults)})

@@ -53,7 +53,7 @@ def read_source(source: Source, cache: Cache | None = None, need_answer: bool = 
     if read := _reuse(source, shelf, content, load_arrays(shelf, name)):
         return read
     shelf.open(ABOUT, [name])
-    with shelf.claim([name]):  # ranks and jobs that start together read it once
+    with shelf.waiting_for(name):  # ranks and jobs that start together read it once
         earlier = load_arrays(shelf, name)
         return _reuse(source, shelf, content, earlier) or _read(source, need_answer, shelf, name, content, earlier)
 

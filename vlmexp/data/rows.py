@@ -36,9 +36,10 @@ def parse_row(
         turns.append(Turn("assistant", [references[0]]))
     messages = _place_images(turns, images, None if is_caption else layout.instruction)
     _check_turns(messages, need_answer)
+    votes = references if len(set(references)) < len(references) else ()
     if messages[-1].role == "assistant":
         references = tuple(dict.fromkeys([messages[-1].text, *references]))
-    conversation = Conversation(messages, references, origin, row, is_caption)
+    conversation = Conversation(messages, references, origin, row, votes, is_caption)
     if (size := sum(len(message.text) for message in messages) + sum(map(len, references[1:]))) > MAX_CHARACTERS:
         raise RowError(f"it has {size:,} characters of text, and the limit is {MAX_CHARACTERS:,}")
     if not images and not conversation.images:

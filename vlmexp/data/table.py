@@ -45,7 +45,15 @@ class TableWriter:
             for m in conversation.messages
         ]
         columns = {name: value for name, value in conversation.columns.items() if _is_label(name, value)}
-        row = messages, images, conversation.references, conversation.origin, columns, conversation.is_caption
+        row = (
+            messages,
+            images,
+            conversation.references,
+            conversation.origin,
+            columns,
+            conversation.votes,
+            conversation.is_caption,
+        )
         self.pending.append(json.dumps(row, default=lambda _: None))
         if len(self.pending) == ROWS_PER_BLOCK:
             self._flush()
@@ -84,7 +92,7 @@ class Table:
 
     def __getitem__(self, row: int) -> Conversation:
         line = self._block(row // ROWS_PER_BLOCK)[row % ROWS_PER_BLOCK]
-        messages, located, references, origin, columns, is_caption = json.loads(line)
+        messages, located, references, origin, columns, votes, is_caption = json.loads(line)
         images = (
             ImageRef(digest, (width, height), Path(place) if isinstance(place, str) else self.embedded[slice(*place)])
             for digest, width, height, place in located
@@ -93,7 +101,7 @@ class Table:
             Message(role, tuple(next(images) if item is None else item for item in items), trained)
             for role, items, trained in messages
         )
-        return Conversation(turns, tuple(references), origin, columns, is_caption)
+        return Conversation(turns, tuple(references), origin, columns, tuple(votes), is_caption)
 
     def _read_block(self, index: int) -> list[bytes]:
         ends = self.arrays["block_ends"]

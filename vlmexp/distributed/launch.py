@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 from vlmexp.config.schema import Config
 from vlmexp.errors import Interrupted, VlmexpError
-from vlmexp.signals import handling_stop_signals
+from vlmexp.signals import STOP_SIGNALS, handling_stop_signals
 from vlmexp.threads import available_cores
 
 POLL_SECONDS = 0.05
@@ -58,7 +58,7 @@ def run_ranks(config: Config, count: int, only_check: bool) -> None:
 def _failure(folder: Path, codes: list[int | None]) -> BaseException:
     """The others fail too once they lose a peer, so a death by signal, or else the earliest error, is the cause."""
     for rank, code in enumerate(codes):
-        if code in (-signal.SIGTERM, -signal.SIGINT):
+        if code is not None and -code in STOP_SIGNALS:
             return Interrupted(-code, "Stopped.")
         if code is not None and code < 0 and (code != -signal.SIGABRT or not any(folder.glob("*.error"))):
             hint = ", which often means that memory ran out" if code == -signal.SIGKILL else ""

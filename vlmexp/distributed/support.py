@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from vlmexp.config.schema import Config
-from vlmexp.errors import VlmexpError
+from vlmexp.errors import VlmexpError, needs_extra
 
 SHARDS_WEIGHTS = ("fsdp", "zero3")
 
@@ -26,9 +26,10 @@ def check_combination(config: Config) -> None:
     name, tuning, method = strategy_name(config, 2), config.tuning, config.quantization.method
     zero = (config.strategy.deepspeed or {}).get("zero_optimization", {})
     offloads = config.strategy.offload or zero.get("offload_optimizer", {}).get("device", "none") != "none"
-    is_zero, uses_bnb_optimizer = name.startswith("zero"), config.optim.name != "adamw"
+    if name.startswith("zero") and find_spec("deepspeed") is None:
+        raise needs_extra(name, "deepspeed")
+    uses_bnb_optimizer = config.optim.name != "adamw"
     refusals = [
-        (is_zero and find_spec("deepspeed") is None, f"{name} needs DeepSpeed", "`pip install deepspeed`"),
         (offloads and name == "ddp", "only a sharding strategy can offload", "strategy=fsdp_offload"),
         (method == "int8" and name in SHARDS_WEIGHTS, f"{name} cannot shard int8 weights", "quantization=nf4"),
         (method == "int8" and tuning.dora, "DoRA cannot read int8 weights", "quantization=nf4"),

@@ -22,6 +22,10 @@ def format_result(result: Mapping[str, Any]) -> str:
         blocks.append(table([[split, *next(iter(groups.values()))], *rows[:GROUPS_SHOWN]]) + more)
     if truncated := sum(value for name, value in after.items() if name.endswith("/truncated")):
         blocks.append(f"{truncated} answers reached the length limit (eval.max_new_tokens).")
+    if result.get("stopped_early"):
+        blocks.append(f"Training stopped early, after step {result['steps']} (eval.patience).")
+    if result.get("selected_step") != result.get("steps") and "selected_step" in result:
+        blocks.append(f"These are the weights of step {result['selected_step']}, the best in validation.")
     if "output_dir" in result:
         blocks.append(f"Results are in {result['output_dir']}")
     return "\n\n".join(blocks)

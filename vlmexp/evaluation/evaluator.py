@@ -1,6 +1,7 @@
 """Scores a model on held-out conversations."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,8 +12,8 @@ from vlmexp.batch import Example
 from vlmexp.chat import ChatEncoder
 from vlmexp.config.schema import EvalConfig
 from vlmexp.conversation import Conversation
-from vlmexp.errors import VlmexpError, suggest
-from vlmexp.evaluation.metrics import METRICS
+from vlmexp.errors import VlmexpError, first_line, suggest
+from vlmexp.evaluation.metrics import Metric, find_metrics
 from vlmexp.inference import OPEN_ENDED_TOKENS, VLM, Answer, Job
 
 SPARE_TOKENS = 16  # beyond the longest reference
@@ -33,7 +34,10 @@ class Evaluator:
     def __init__(self, splits: Mapping[str, Sequence[Conversation]], chat: ChatEncoder, config: EvalConfig) -> None:
         self.chat = chat
         self.config = config
+        self.metrics = find_metrics(config.metrics)
         self.jobs = {name: self._jobs(list(rows[: config.max_rows])) for name, rows in splits.items()}
+        for example in self.examples[:1]:  # a user's metric is to fail now, and not after the training
+            describe(example.conversation, Answer(example.conversation.references[0], False), self.metrics)
 
     @property
     def examples(self) -> list[Example]:
@@ -52,17 +56,20 @@ class Evaluator:
             for job, example in zip(jobs, examples, strict=True):
                 logprobs = scores[example].logprobs
                 answer = None if job.prompt is None else answers[job.prompt]
-                record: Record = {"split": split, **describe(example.conversation, answer)}
+                record: Record = {"split": split, **describe(example.conversation, answer, self.metrics)}
                 records.append(record | {"loss": -logprobs.mean().item(), "targets": len(logprobs)})
                 if self.config.by:
                     value = example.conversation.columns.get(self.config.by)
                     records[-1]["group"] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
                     by_value[records[-1]["group"]].append(records[-1])
             report.records.extend(records)
-            report.metrics.update({f"{split}/{name}": value for name, value in _summarise(records).items()})
+            report.metrics.update(
+                {f"{split}/{name}": value for name, value in _summarise(records, self.metrics).items()}
+            )
             if by_value:
                 report.groups[split] = {
-                    value: {"rows": len(members), **_summarise(members)} for value, members in by_value.items()
+                    value: {"rows": len(members), **_summarise(members, self.metrics)}
+                    for value, members in by_value.items()
                 }
         return report
 
@@ -96,7 +103,7 @@ def answer_limit(chat: ChatEncoder, conversations: Sequence[Conversation]) -> in
     return longest if all(c.references for c in conversations) else max(longest, OPEN_ENDED_TOKENS)
 
 
-def describe(conversation: Conversation, answer: Answer | None) -> Record:
+def describe(conversation: Conversation, answer: Answer | None, metrics: Mapping[str, Metric]) -> Record:
     """A row and the model's answer to it, with scores if it has references."""
     record: Record = {
         "row": conversation.origin,
@@ -106,14 +113,19 @@ def describe(conversation: Conversation, answer: Answer | None) -> Record:
     }
     if answer is not None:
         record |= {"prediction": answer.text, "truncated": answer.truncated}
-        if conversation.references:
-            record |= {name: metric(answer.text, conversation.references) for name, metric in METRICS.items()}
+        for name, metric in metrics.items() if conversation.references else ():
+            try:
+                record[name] = float(metric(answer.text, conversation.votes or conversation.references))
+            except Exception as error:
+                raise VlmexpError(f"The metric {name} fails on {conversation.origin}: {first_line(error)}") from error
+            if not math.isfinite(record[name]):
+                raise VlmexpError(f"The metric {name} gives {record[name]} on {conversation.origin}.")
     return record
 
 
-def _summarise(records: Sequence[Record]) -> dict[str, float]:
+def _summarise(records: Sequence[Record], metrics: Mapping[str, Metric]) -> dict[str, float]:
     summary = {"loss": fmean([r["loss"] for r in records], weights=[r["targets"] for r in records])}
     if "prediction" in records[0]:
-        summary |= {name: fmean(record[name] for record in records) for name in METRICS}
+        summary |= {name: fmean(record[name] for record in records) for name in metrics}
         summary["truncated"] = sum(record["truncated"] for record in records)
     return summary

@@ -1,10 +1,24 @@
-"""Scores for one answer against its accepted forms. Case, runs of white space and any thinking are ignored."""
+"""Scores for one answer against its references. Case, runs of white space and any thinking are ignored."""
 
-from collections.abc import Callable, Sequence
+import math
+import pkgutil
+import re
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
 
 from rapidfuzz.distance import Levenshtein
 
+from vlmexp.errors import VlmexpError, first_line, suggest
+
+Metric = Callable[[str, Sequence[str]], float]
+
 ANLS_THRESHOLD = 0.5
+RELAXED_TOLERANCE = 0.05
+VOTES_FOR_FULL_MARKS = 3
+_NUMBERS = {"none": "0"} | {
+    w: str(n)
+    for n, w in enumerate(["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"])
+}
 
 
 def exact_match(prediction: str, references: Sequence[str]) -> float:
@@ -17,8 +31,69 @@ def anls(prediction: str, references: Sequence[str]) -> float:
     return 1 - distance if distance < ANLS_THRESHOLD else 0.0
 
 
-METRICS: dict[str, Callable[[str, Sequence[str]], float]] = {"exact_match": exact_match, "anls": anls}
+def vqa_accuracy(prediction: str, references: Sequence[str]) -> float:
+    """A third for each annotator who agrees, averaged over leaving one of them out. With too few for that, a match."""
+    agree = [_vqa_words(prediction) == _vqa_words(reference) for reference in references]
+    if len(agree) <= VOTES_FOR_FULL_MARKS:
+        return float(any(agree))
+    return fmean(min(1, (sum(agree) - left_out) / VOTES_FOR_FULL_MARKS) for left_out in agree)
+
+
+def relaxed_accuracy(prediction: str, references: Sequence[str]) -> float:
+    """ChartQA's: a number may be 5% off, and other text must match."""
+    given = _number(prediction)
+    targets = [target for target in map(_number, references) if target is not None and given is not None]
+    is_near = any(abs(given - target) <= RELAXED_TOLERANCE * abs(target) for target in targets if given is not None)
+    return float(is_near) or exact_match(prediction, references)
+
+
+STANDARD: dict[str, Metric] = {"exact_match": exact_match, "anls": anls}
+OPTIONAL: dict[str, Metric] = {"vqa_accuracy": vqa_accuracy, "relaxed_accuracy": relaxed_accuracy}
+_RECORDED = (
+    "split",
+    "row",
+    "images",
+    "question",
+    "references",
+    "prediction",
+    "truncated",
+    "loss",
+    "targets",
+    "group",
+    "rows",
+)
+
+
+def find_metrics(names: Iterable[str]) -> dict[str, Metric]:
+    """The standard ones, and these: ours by their name, and a user's as `module.function`."""
+    metrics, known = dict(STANDARD), STANDARD | OPTIONAL
+    for name in names:
+        short = re.split("[.:]", name)[-1]
+        if short == name and name not in known:
+            raise VlmexpError(f"Unknown metric '{name}'. {suggest(name, known)} Give your own as module.function.")
+        if short != name and short in (*metrics, *_RECORDED):
+            raise VlmexpError(f"eval.metrics: '{short}' is the name of another column. Rename the function.")
+        try:
+            metrics[short] = known.get(name) or pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise VlmexpError(f"eval.metrics: '{name}' cannot be imported: {first_line(error)}") from error
+    return metrics
 
 
 def _normalised(text: str) -> str:
     return " ".join(text.rpartition("</think>")[2].lower().split())
+
+
+def _vqa_words(text: str) -> list[str]:
+    """Without punctuation, articles or spelled numbers. Dropping apostrophes makes `dont` match `don't`."""
+    text = re.sub(r"(?<=\d),(?=\d)|\.(?!\d)|'", "", _normalised(text))
+    words = re.sub(r"""[;/\[\]"{}()=+\\_\-><@`,?!]""", " ", text).split()
+    return [_NUMBERS.get(word, word) for word in words if word not in ("a", "an", "the")]
+
+
+def _number(text: str) -> float | None:
+    try:
+        value = float((text := _normalised(text)).removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None

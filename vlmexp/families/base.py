@@ -174,6 +174,12 @@ class Family(ABC):
     def preprocess(self, image: Image.Image) -> Tensors:
         """The first stage's input. It runs in background threads."""
 
+    def tiles(self, preprocessed: Tensors) -> list[Tensor]:
+        """To be looked at: each [3, height, width]. None where the tower takes a flat list of patches."""
+        return [
+            tile for tensor in preprocessed.values() if tensor.ndim == 4 and tensor.shape[1] == 3 for tile in tensor
+        ]
+
     @abstractmethod
     def describe_preprocessing(self) -> Any:
         """Every setting that `preprocess` depends on, for the cache key."""

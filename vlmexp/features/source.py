@@ -1,7 +1,8 @@
 """Supplies batches with the output of the frozen image stages, from the cache or by running them."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from itertools import takewhile
@@ -12,7 +13,7 @@ import torch
 import xxhash
 
 from vlmexp.batch import Batch, Example, Tensors
-from vlmexp.cache import Cache, Shelf
+from vlmexp.cache import Cache, Claims, Shelf
 from vlmexp.console import progress
 from vlmexp.conversation import Conversation
 from vlmexp.distributed.ranks import Ranks
@@ -78,26 +79,33 @@ class FeatureSource:
         self.fill(rows)
 
     def fill(self, rows: Iterable[Conversation | Example], park: bool = True) -> None:
-        """Encode and store the images that the cache lacks, each on one rank. Then the tower's memory is freed."""
-        if self.shelf is None:
+        """Encode and store the images that the cache lacks. Then the tower's memory is freed.
+
+        Ranks and runs that share a cache divide the work by claiming one image at a time, so each is encoded once.
+        """
+        if (shelf := self.shelf) is None:
             return
         images = list(dict.fromkeys(image for row in rows for image in row.images))
-        place = self.ranks.placement
-        self._fill(self.shelf, self.ranks.share(images))
-        self.ranks.max(0)
-        if place.local_size < place.world_size:  # each node may have a cache of its own
-            self._fill(self.shelf, images[place.local_rank :: place.local_size])
-            self.ranks.max(0)
-        if park and not self.shelf.full:
+        missing = [image for image in dict.fromkeys([*self.ranks.share(images), *images]) if image.digest not in shelf]
+        with progress("Encoding images", len(missing), "image") as bar:
+            while missing and not shelf.full:
+                done = self._fill_unclaimed(shelf, missing, bar.update)
+                left = [image for image in missing if image not in done and image.digest not in shelf]
+                bar.update(len(missing) - len(left) - len(done))
+                time.sleep(0 if done or not left else 0.05)  # others are at work on all that is left
+                missing = left
+        if park and not shelf.full:
             self.model.frozen.park()
 
-    def _fill(self, shelf: Shelf, images: Sequence[ImageRef]) -> None:
-        with shelf.claim([image.digest for image in images]):
-            missing = [image for image in images if image.digest not in shelf]
-            pixels = takewhile(lambda _: not shelf.full, zip(missing, prefetch(self._pixels, missing), strict=True))
-            with progress("Encoding images", len(missing), "image") as bar:
-                for _ in self._encode(pixels):
-                    bar.update()
+    def _fill_unclaimed(self, shelf: Shelf, images: Sequence[ImageRef], advance: Callable[[], object]) -> set[ImageRef]:
+        done = set()
+        with Claims(shelf) as claims:
+            claimed = (image for image in takewhile(lambda _: not shelf.full, images) if claims.take(image.digest))
+            for image, _ in self._encode(prefetch(lambda image: (image, self._pixels(image)), claimed)):
+                claims.release(image.digest)
+                done.add(image)
+                advance()
+        return done
 
     def fetch(self, examples: Iterable[Example]) -> dict[ImageRef, Fetched]:
         images = dict.fromkeys(image for example in examples for image in example.images)

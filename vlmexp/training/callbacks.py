@@ -15,6 +15,7 @@ from vlmexp.config.schema import Config
 from vlmexp.console import progress
 from vlmexp.distributed.ranks import Ranks
 from vlmexp.files import atomic, write_text
+from vlmexp.hardware import peak_memory
 from vlmexp.runs import Run, StepLog
 from vlmexp.signals import handling_stop_signals
 from vlmexp.training.data import LoadedStep
@@ -56,12 +57,13 @@ class Recorder(Callback):
         self, run: Run | None, logger: Logger | None, totals: Totals, total_steps: int, clock: Stopwatch
     ) -> None:
         """Only the first rank is given the run."""
-        self.logger, self.totals, self.clock = logger, totals, clock
+        self.logger, self.totals, self.clock, self.image_uses = logger, totals, clock, 0
         self.steps = StepLog(run.metrics_file if run else None, totals.step)
         # The evaluations before the first step and after the last are about to be repeated, if the run is there.
         self.evaluations = StepLog(run.evaluations_file if run else None, min(totals.step or -1, total_steps - 1))
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self.last_seconds = self.clock.seconds
         self.bar = progress("Training", module.total_steps, "step", initial=self.totals.step)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, step: LoadedStep, index: int) -> None:
@@ -71,9 +73,30 @@ class Recorder(Callback):
         self.totals.tokens += sum(map(len, step.examples))
         self.totals.tokens_computed += computed
         counts = {"train/examples": len(step.examples), "train/targets": step.target_count, "train/tokens": computed}
-        self._record(self.steps, {"epoch": step.epoch, **outputs, **counts, "seconds": round(self.clock.seconds, 3)})
+        self._record(
+            self.steps,
+            {"epoch": step.epoch, **outputs, **counts, "seconds": round(self.clock.seconds, 3)},
+            self._rates(step, module),
+        )
         self.bar.set_postfix(loss=f"{outputs['train/loss']:.3f}", refresh=False)
         self.bar.update()
+
+    def _rates(self, step: LoadedStep, module: Any) -> dict[str, float]:
+        """Figures of the execution, for the tracker alone. Memory and image reuse are the first rank's."""
+        if self.logger is None:
+            return {}
+        seconds, self.last_seconds = self.clock.seconds - self.last_seconds, self.clock.seconds
+        tokens, peak = sum(map(len, step.examples)), peak_memory(module.model.device)
+        self.image_uses += sum(len(example.images) for batch, _ in step.micro_batches for example in batch.examples)
+        encoded = module.features.encoded if module.features.shelf else self.image_uses
+        return {
+            "speed/examples_per_second": len(step.examples) / seconds,
+            "speed/tokens_per_second": tokens / seconds,
+            "memory/peak_gb": peak.get("cuda", peak["host"]) / 1e9,
+            "reuse/tokens": 1 - step.token_count / tokens,
+            "reuse/features": max(0.0, 1 - encoded / max(1, self.image_uses)),
+            **{f"lr/{name}": rate * module.rate_factor for name, rate in module.config.optim.part_lr.items()},
+        }
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self.bar.close()
@@ -86,18 +109,20 @@ class Recorder(Callback):
         if metrics:
             self._record(self.evaluations, metrics)
 
-    def _record(self, log: StepLog, values: Mapping[str, float]) -> None:
+    def _record(self, log: StepLog, values: Mapping[str, float], more: Mapping[str, float] = {}) -> None:
         log.append({"step": self.totals.step, **values})
         if self.logger is not None:
-            self.logger.log_metrics(dict(values), step=self.totals.step)
+            self.logger.log_metrics({**values, **more}, step=self.totals.step)
 
 
 class Milestones(Callback):
     """Checkpoints, validation, and stopping on a signal. A checkpoint comes before validation, which can be long."""
 
     def __init__(
-        self, config: Config, ranks: Ranks, save: Callable[[], None], validate: Callable[[], None] | None
+        self, config: Config, ranks: Ranks, save: Callable[[], None], validate: Callable[[], bool], every: int | None
     ) -> None:
+        """`validate` is called after `every` steps, and says whether to stop early."""
+        self.every = every
         self.config, self.ranks, self.save, self.validate = config, ranks, save, validate
         self.signal, self.saved_at = 0, time.monotonic()
         self.handlers = ExitStack()
@@ -115,14 +140,14 @@ class Milestones(Callback):
         is_overdue = bool(settings.every_minutes and time.monotonic() - self.saved_at > 60 * settings.every_minutes)
         # One number that the ranks agree on: a signal's, or 1 if only the clock asks for a save.
         asked = self.ranks.max(self.signal or is_overdue)
-        validates = self.validate is not None and is_due(step.number, self.config.eval.every_steps) and not is_last
+        validates = is_due(step.number, self.every) and not is_last
         if asked or is_last or validates or is_due(step.number, settings.every_steps):
             self.save()
             self.saved_at = time.monotonic()
         if asked > 1:
             self.signal, trainer.should_stop = asked, True
-        elif validates and self.validate:
-            self.validate()
+        elif validates and self.validate():
+            trainer.should_stop = True
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self.signal = self.ranks.max(self.signal)

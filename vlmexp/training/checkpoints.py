@@ -4,8 +4,8 @@ It is the same under every strategy and world size, so any of them can resume an
 and random state all follow from the step number, and need no saving.
 """
 
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections import deque
+from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -57,30 +57,31 @@ class Checkpoints:
     def latest(self) -> Path | None:
         return self.ranks.first(lambda: max(list_checkpoints(self.folder), default=None))
 
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
     def save(self, state: dict[str, Any]) -> None:
-        strategy, target = self.strategy, self.folder / f"step-{state['step']:08d}"
-        if self.ranks.is_first:
-            self.folder.mkdir(exist_ok=True)
-        with atomic(target) if self.ranks.is_first else nullcontext(target) as folder:
-            if self.ranks.is_first:
-                folder.mkdir()
+        if not self.ranks.is_first:
+            deque(self._tensors(), maxlen=0)  # each rank takes part in gathering them
+            return
+        self.folder.mkdir(exist_ok=True)
+        with atomic(self.path(state["step"])) as folder:
+            folder.mkdir()
             held, size, files = {}, 0, 0
             for key, tensor in self._tensors():
-                if self.ranks.is_first:
-                    held[key], size = tensor.to("cpu", copy=True).contiguous(), size + tensor.nbytes
+                held[key], size = tensor.to("cpu", copy=True).contiguous(), size + tensor.nbytes
                 if size > FILE_BYTES:
                     save_file(held, folder / f"tensors-{files:05d}.safetensors")
                     held, size, files = {}, 0, files + 1
-            if self.ranks.is_first:
-                save_file(held, folder / f"tensors-{files:05d}.safetensors")
-                updates = max((int(own["step"]) for own in strategy.optimizer.state.values()), default=0)
-                extra = {"updates": updates, "layout": self.layout, "loss_scale": asdict(strategy.loss_scale)}
-                write_json(folder / "state.json", {"format_version": FORMAT_VERSION, **state, **extra})
+            save_file(held, folder / f"tensors-{files:05d}.safetensors")
+            updates = max((int(own["step"]) for own in self.strategy.optimizer.state.values()), default=0)
+            extra = {"updates": updates, "layout": self.layout, "loss_scale": asdict(self.strategy.loss_scale)}
+            write_json(folder / "state.json", {"format_version": FORMAT_VERSION, **state, **extra})
 
-    def prune(self, keep_last: int, best_step: int | None) -> None:
+    def prune(self, keep_last: int, best_steps: Collection[int | None]) -> None:
         if self.ranks.is_first:
             for checkpoint in list_checkpoints(self.folder)[:-keep_last]:
-                if step_of(checkpoint) != best_step:
+                if step_of(checkpoint) not in best_steps:
                     discard(checkpoint)
 
     def restore(self, checkpoint: Path, filler: Batch) -> None:

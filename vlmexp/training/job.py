@@ -6,6 +6,7 @@ import uuid
 import warnings
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,10 +27,11 @@ from vlmexp.files import json_lines, write_text
 from vlmexp.hardware import dtype_name, peak_memory, pick_device
 from vlmexp.runs import Run, read_versioned
 from vlmexp.training.callbacks import Milestones, Profiler, Recorder, Stopwatch, Totals, is_due
-from vlmexp.training.checkpoints import Checkpoints, list_checkpoints, read_weights
+from vlmexp.training.checkpoints import Checkpoints, read_weights
 from vlmexp.training.data import StepData
-from vlmexp.training.loggers import check_logger, open_logger
+from vlmexp.training.loggers import check_logger, log_outcome, open_logger
 from vlmexp.training.module import FineTuning
+from vlmexp.training.selection import best_step, has_stalled
 from vlmexp.training.setup import check_data, set_up
 from vlmexp.training.summary import shortcuts
 from vlmexp.weights.saving import save_weights
@@ -103,10 +105,13 @@ class TrainingJob:
                 self.totals.metrics_before = self._evaluate("val").metrics
             if resumed_from < total_steps:
                 self._fit()
-            ranks.first(self._save_weights)
+            selected = self._select_step()
+            ranks.first(partial(self._save_weights, selected))
             train_seconds = self.clock.seconds
-            report = self._evaluate("val", "test")
-            result = self._result(report) | {"train_seconds": train_seconds, "resumed_from_step": resumed_from}
+            report = self._evaluate("val", "test", record=not self._has_validated())
+            log_outcome(logger, report.metrics, report.records)
+            outcome = {"train_seconds": train_seconds, "resumed_from_step": resumed_from, "selected_step": selected}
+            result = self._result(report) | outcome | {"stopped_early": self.totals.step < total_steps}
             return ranks.first(lambda: self._finish(report, result | inputs))
 
     def _claim(self, stack: ExitStack) -> dict[str, Any]:
@@ -137,11 +142,11 @@ class TrainingJob:
 
     def _fit(self) -> None:
         config, setup, step = self.config, self.setup, self.totals.step
-        validate = self._validate if "val" in setup.evaluator.jobs else None
-        was_cut_short = self.ranks.first(lambda: all(int(r["step"]) != step for r in self.recorder.evaluations.rows))
-        if validate and step and is_due(step, config.eval.every_steps) and was_cut_short:
-            validate()
-        milestones = Milestones(config, self.ranks, self._save_checkpoint, validate)
+        by_default = setup.schedule.steps_per_epoch if config.eval.patience or config.eval.use_best else None
+        every = (config.eval.every_steps or by_default) if "val" in setup.evaluator.jobs else None
+        if step and is_due(step, every) and (self._has_stalled() if self._has_validated() else self._validate()):
+            return
+        milestones = Milestones(config, self.ranks, self._save_checkpoint, self._validate, every)
         callbacks: list[Callback] = [self.recorder, milestones]
         if config.trainer.profile and self.ranks.is_first:
             callbacks.append(Profiler(self.run))
@@ -169,15 +174,38 @@ class TrainingJob:
             message = f"Stopped and saved after step {self.totals.step}. The same command resumes."
             raise Interrupted(milestones.signal, message)
 
-    def _validate(self) -> None:
+    def _validate(self) -> bool:
+        """Return whether to stop early."""
         metrics = self._evaluate("val").metrics
         say(f"Step {self.totals.step}: " + ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
+        return self._has_stalled()
 
-    def _evaluate(self, *splits: str) -> Report:
+    def _has_validated(self) -> bool:
+        rows = self.recorder.evaluations.rows
+        return self.ranks.first(lambda: any(int(row["step"]) == self.totals.step for row in rows))
+
+    def _has_stalled(self) -> bool:
+        settings = self.config.eval
+        return self.ranks.first(
+            lambda: has_stalled(self.recorder.evaluations.rows, settings.monitor, settings.patience)
+        )
+
+    def _select_step(self) -> int:
+        """The step whose weights are the run's outcome. The model is left with them."""
+        if not self.config.eval.use_best:
+            return self.totals.step
+        if not self._has_validated():
+            self._validate()
+        step = self.ranks.first(lambda: best_step(self.recorder.evaluations.rows, self.config.eval.monitor))
+        self.checkpoints.load_weights(self.checkpoints.path(step or self.totals.step))
+        return step or self.totals.step
+
+    def _evaluate(self, *splits: str, record: bool = True) -> Report:
         with self.clock.paused():
             report = self.setup.evaluator.evaluate(self.setup.vlm, splits)
             self.setup.strategy.after_inference()
-        self.recorder.record_evaluation(report.metrics)
+        if record:
+            self.recorder.record_evaluation(report.metrics)
         return report
 
     def _save_checkpoint(self) -> None:
@@ -186,14 +214,13 @@ class TrainingJob:
         self._prune()
 
     def _prune(self) -> None:
-        metric = self.config.checkpoint.keep_best
-        scored = [row for row in self.recorder.evaluations.rows if row.get(str(metric)) not in (None, "")]
-        scores = {int(row["step"]): float(row[str(metric)]) for row in scored if int(row["step"])}
-        best = (min if metric == "val/loss" else max)(scores, key=scores.__getitem__, default=None)
-        self.checkpoints.prune(self.config.checkpoint.keep_last, best)
+        config = self.config
+        metrics = [config.checkpoint.keep_best, *[config.eval.monitor] * config.eval.use_best]
+        best = [best_step(self.recorder.evaluations.rows, metric) for metric in metrics]
+        self.checkpoints.prune(config.checkpoint.keep_last, best)
 
-    def _save_weights(self) -> None:
-        weights = read_weights(list_checkpoints(self.run.checkpoints)[-1])
+    def _save_weights(self, step: int) -> None:
+        weights = read_weights(self.checkpoints.path(step))
         save_weights(self.setup.tuned, weights, self.config.quantization, self.run)
 
     def _result(self, report: Report) -> dict[str, Any]:

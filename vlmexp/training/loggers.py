@@ -1,20 +1,24 @@
 """Experiment trackers. They get a copy of what the run folder records."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
+from textwrap import indent
+from typing import Any
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from vlmexp.config.schema import Config, LoggerConfig
-from vlmexp.errors import VlmexpError, first_line
+from vlmexp.errors import VlmexpError, first_line, needs_extra
 from vlmexp.runs import Run
+
+PREDICTIONS_LOGGED = 50
 
 
 def check_logger(config: LoggerConfig) -> None:
     if config.name == "tensorboard" and find_spec("tensorboard") is None:
-        raise VlmexpError("logger=tensorboard needs TensorBoard: pip install tensorboard")
+        raise needs_extra("logger=tensorboard", "tensorboard")
     if config.name == "wandb" and config.mode == "online":
         import wandb
 
@@ -45,6 +49,7 @@ def open_logger(config: Config, run: Run, run_id: str) -> Iterator[Logger | None
             project=config.logger.project,
             entity=config.logger.entity,
             name=run.folder.name,
+            group=config.logger.group,
             id=run_id,
             resume="allow" if config.logger.mode == "online" else None,
             dir=os.fspath(run.folder),
@@ -55,3 +60,17 @@ def open_logger(config: Config, run: Run, run_id: str) -> Iterator[Logger | None
         ) as experiment:
             experiment.define_metric("*", step_metric="trainer/global_step")
             yield WandbLogger(experiment=experiment)
+
+
+def log_outcome(logger: Logger | None, metrics: Mapping[str, float], records: Sequence[Mapping[str, Any]]) -> None:
+    """The final scores, and a sample of the predictions without their images."""
+    sample = records[:: max(1, len(records) // PREDICTIONS_LOGGED)][:PREDICTIONS_LOGGED]
+    columns = [name for name in sample[0] if name != "images"] if sample else []
+    rows = [[record.get(name) for name in columns] for record in sample]
+    if isinstance(logger, WandbLogger):
+        if rows:
+            logger.log_table("predictions", columns, rows)
+        logger.experiment.summary.update(metrics)  # with eval.use_best they are not the last that were logged
+    elif isinstance(logger, TensorBoardLogger) and rows:
+        text = "\n\n".join("\n".join(map("{}: {!r}".format, columns, row)) for row in rows)
+        logger.experiment.add_text("predictions", indent(text, "    "))  # as a block of code, since it reads Markdown

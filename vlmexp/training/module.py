@@ -30,7 +30,7 @@ class FineTuning(LightningModule):
         strategy, ranks = self.strategy, self.strategy.ranks
         # Seeding each step makes dropout the same after a resume, with no random state to store.
         torch.manual_seed(np.random.SeedSequence([self.config.seed, step.number, ranks.rank]).generate_state(1)[0])
-        factor = rate_factor(self.config.optim, step.number, self.total_steps)
+        factor = self.rate_factor = rate_factor(self.config.optim, step.number, self.total_steps)
         set_rates(strategy.optimizer, factor)
         family, net = self.model.family, self.model.net
         family.begin_step(net, self.config.seed, step.number, self.total_steps)

@@ -87,6 +87,10 @@ def set_up(
     warm_start = _find_warm_start(config) if config.init_from and not list_checkpoints(run.checkpoints) else None
     schedule = examples.schedule()
     evaluator = Evaluator(data.held_out, chat, config.eval)
+    if (config.eval.patience or config.eval.use_best) and "val" not in evaluator.jobs:
+        raise VlmexpError(
+            "eval.patience and eval.use_best need validation rows, and there are too few to hold any out."
+        )
     (filler,) = pack(ChatEncoder(family).encode([filler_conversation()]), family, 1)
 
     with clock.paused():

@@ -13,13 +13,11 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from vlmexp.chat import ChatEncoder
-from vlmexp.checkpoint import Checkpoint
-from vlmexp.config.schema import Config, ModelConfig, QuantizationConfig
+from vlmexp.config.schema import Config, ModelConfig
 from vlmexp.console import say
 from vlmexp.data.packing import pack
 from vlmexp.data.probes import probe_conversations
 from vlmexp.errors import VlmexpError
-from vlmexp.families import open_family
 from vlmexp.families.base import within
 from vlmexp.features.source import FeatureSource
 from vlmexp.files import atomic
@@ -58,7 +56,8 @@ class Comparison:
 def export_merged(run: Run, config: Config, target: Path) -> Comparison:
     """At most one model is in memory at a time."""
     device = pick_device(config.trainer.accelerator)
-    trained, base = _sources(run, config)
+    trained = Source.find(str(run.folder), config.model)
+    base = trained.untuned(run, config)
     base.family.check_exportable()
     stored = StoredModel(base.family)
     dtype = stored.dtype
@@ -104,7 +103,7 @@ def export_merged(run: Run, config: Config, target: Path) -> Comparison:
 
 
 def export_adapter(run: Run, config: Config, target: Path) -> None:
-    trained, _ = _sources(run, config)
+    trained = Source.find(str(run.folder), config.model)
     if trained.adapter is None:
         raise VlmexpError(f"The run {run.folder} has no adapter, since nothing in it was tuned with LoRA.")
     model, _ = trained.load(torch.bfloat16, torch.device("cpu"), dense=True)  # proves that each key has its layer
@@ -112,14 +111,6 @@ def export_adapter(run: Run, config: Config, target: Path) -> None:
         folder.mkdir()
         rename_adapter(trained.family, model.net, trained.adapter, folder)
         _refuse_existing(target)
-
-
-def _sources(run: Run, config: Config) -> tuple[Source, Source]:
-    trained = Source.find(str(run.folder), config.model)
-    if trained.adapter:
-        return trained, Source(trained.family, None, QuantizationConfig())
-    base = Checkpoint.open(run.base(config), run.inputs().get("model_revision"))
-    return trained, Source(open_family(base, config.model), None, QuantizationConfig())
 
 
 def _updates(model: VisionLanguageModel, replaced: Iterable[str] | None) -> dict[str, Callable[[], Tensor]]:

@@ -12,7 +12,7 @@ from vlmexp import libraries
 from vlmexp.chat import ChatEncoder
 from vlmexp.checkpoint import Checkpoint
 from vlmexp.checks.generic import check_generic_model
-from vlmexp.config.schema import ModelConfig, QuantizationConfig, TuningConfig
+from vlmexp.config.schema import Config, ModelConfig, QuantizationConfig, TuningConfig
 from vlmexp.errors import VlmexpError
 from vlmexp.families import open_family
 from vlmexp.families.base import Family
@@ -55,6 +55,13 @@ class Source:
                 raise VlmexpError(f"{folder} fits only the quantized base that it was trained on: {trained_on}.")
             quantization = QuantizationConfig(**trained_on)
         return cls(open_family(base, settings), folder, quantization or QuantizationConfig())
+
+    def untuned(self, run: Run, config: Config) -> "Source":
+        """What this run's training started from, unquantized."""
+        if self.adapter:
+            return Source(self.family, None, QuantizationConfig())
+        base = Checkpoint.open(run.base(config), run.inputs().get("model_revision"))
+        return Source(open_family(base, config.model), None, QuantizationConfig())
 
     def load_for_inference(self, dtype: str, device: str) -> VisionLanguageModel:
         target = pick_device(device)
