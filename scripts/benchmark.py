@@ -1,126 +1,135 @@
 """Time vlmexp beside TRL's SFTTrainer on the same rows, model, LoRA, precision and batch size.
 
-    python scripts/benchmark.py                          SmolVLM-256M on drawn invoices, four questions each
-    python scripts/benchmark.py --data train.jsonl       your own question and answer rows
-    python scripts/benchmark.py --random idefics2-8b --images 256     offline, with random weights; uses CUDA if any
+    python scripts/benchmark.py                                        every workload, on drawn invoices
+    python scripts/benchmark.py --data train.jsonl --only 4-questions  your own question and answer rows
+    python scripts/benchmark.py --random idefics2-8b --scale 8         offline, with random weights; on CUDA if any
 
 Each measurement has a process to itself. TRL's time is that of `trainer.train()`. vlmexp's is its `train_seconds`,
-which leaves out model loading and includes reading the data, the checks, filling the cache and saving.
+which leaves out model loading and includes reading the data, the checks, filling an empty cache and saving.
 """
 
 import argparse
 import json
 import platform
+import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import asdict, replace
 from importlib.metadata import version
-from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from contenders import Measurement, Workload, run_trl, run_vlmexp
+from contenders import Measurement, Task, overrides, run_vlmexp
+from peer import Tuning, can_train, run_generate, run_trl
 from processes import alone
 from vlmexp.console import table
-from vlmexp.data.invoices import QUESTIONS, invoice_rows
-from vlmexp.data.splits import read_conversations
-from vlmexp.files import json_lines, write_json
+from vlmexp.files import write_json
+from vlmexp.runs import runs_in
 from vlmexp.threads import default_workers
+from workloads import WORKLOADS, write_rows
+
+SWEEP, SWEPT_RUNS, SWEEP_TARGET = ["optim.lr=1e-4,2e-4,5e-4", "seed=0,1"], 6, 9
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="a hub id or folder")
     parser.add_argument("--random", metavar="NAME", help="build this model with random weights instead")
-    parser.add_argument("--data", help="JSONL rows with one image, question and answer each")
-    parser.add_argument("--images", type=int, default=32, help="use the rows of this many images")
-    parser.add_argument("--questions", type=int, default=4, help="at most this many per image")
-    parser.add_argument("--epochs", type=int, nargs="+", default=[1, 3])
+    parser.add_argument("--data", help="rows with one image, question and answer each")
+    parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, "sweep"], default=[*WORKLOADS, "sweep"])
+    parser.add_argument("--scale", type=float, default=1, help="times as many images")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16"])
-    parser.add_argument("--processor", type=json.loads, default={"do_image_splitting": False}, metavar="JSON")
     parser.add_argument("--trl-workers", type=int, nargs="+", default=[0, min(default_workers(), 8)])
+    parser.add_argument("--peak-tflops", type=float, help="the device's, for utilisation; 989 for an H100 in bfloat16")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for vlmexp")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
 
-    with tempfile.TemporaryDirectory(prefix="vlmexp-benchmark-") as name:
-        folder = Path(name)
-        workload = Workload(
-            model=alone(build_random, arguments.random, folder / "model") if arguments.random else arguments.model,
-            rows=write_rows(arguments.data, arguments.images, arguments.questions, folder),
-            epochs=min(arguments.epochs),
-            batch_size=arguments.batch_size,
-            dtype=arguments.dtype,
-            processor=arguments.processor,
-        )
-        results = compare(workload, sorted(arguments.epochs), arguments.trl_workers, folder)
-    report(results, arguments.random or arguments.model)
-    if arguments.json:
-        write_json(arguments.json, results)
+    results: list[dict[str, Any]] = []
+    with tempfile.TemporaryDirectory(prefix="vlmexp-benchmark-") as scratch:
+        model = alone(build_random, arguments.random, Path(scratch, "model")) if arguments.random else arguments.model
+        has_peer, workers = alone(can_train, model), arguments.trl_workers
+        for name, workload in WORKLOADS.items():
+            sweeps = name == "4-questions" and "sweep" in arguments.only
+            if name not in arguments.only and not sweeps:
+                continue
+            (folder := Path(scratch, name)).mkdir()
+            rows = write_rows(workload, arguments.data, arguments.scale, folder)
+            dtype = "float32" if workload.generates else arguments.dtype
+            task = Task(workload, model, rows, arguments.batch_size, dtype, folder, arguments.set)
+            theirs, tuning = run_peer(task, workers) if has_peer else (run_plain(task), None)
+            workers = [tuning.workers] if tuning else workers  # the first workload settles it
+            ours = alone(run_vlmexp, task)
+            results.append(result(name, workload.target, theirs, ours, tuning))
+            if sweeps:
+                results.append(run_sweep(task, theirs, ours, tuning))
+            if arguments.json:
+                write_json(arguments.json, results)
+    report(results, arguments.random or arguments.model, arguments.peak_tflops)
 
 
-def compare(workload: Workload, epochs: list[int], worker_counts: list[int], folder: Path) -> list[dict[str, Any]]:
-    results = []
-    for count in epochs:
-        workload = replace(workload, epochs=count)
-        # TRL tries each number of loader workers on the shortest run, and keeps its fastest.
-        trials = {workers: alone(run_trl, workload, workers, folder / "trl") for workers in worker_counts}
-        workers = min(trials, key=lambda workers: trials[workers].seconds)
-        worker_counts = [workers]
-        for cache in ("empty", "warm"):
-            ours = alone(run_vlmexp, workload, folder / f"cache-{count}", folder / f"run-{count}-{cache}")
-            if ours.examples != trials[workers].examples:
-                raise RuntimeError(f"vlmexp trained on {ours.examples} examples and TRL on {trials[workers].examples}")
-            results.append(
-                {
-                    "epochs": count,
-                    "cache": cache,
-                    "trl_workers": workers,
-                    "trl": asdict(trials[workers]),
-                    "vlmexp": asdict(ours),
-                    "ratio": trials[workers].seconds / ours.seconds,
-                }
-            )
-    return results
+def run_peer(task: Task, workers: list[int]) -> tuple[Measurement, Tuning]:
+    """At the fastest of its settings."""
+    if task.workload.generates:
+        return alone(run_generate, task), Tuning(workers[0])
+    tunings = [Tuning(count) for count in workers]
+    tunings += [Tuning(workers[0], padding_free=True)] * task.workload.text_only  # which TRL refuses with images
+    return min(((alone(run_trl, task, tuning), tuning) for tuning in tunings), key=lambda trial: trial[0].seconds)
 
 
-def report(results: list[dict[str, Any]], model: str) -> None:
-    first = results[0]
-    rows = first["trl"]["examples"] // first["epochs"]
-    print(f"{model}, {rows} rows, {first['trl']['hardware']}, {platform.machine()}")
-    print(", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl")), end="")
-    print(f"; TRL with {first['trl_workers']} loader workers\n")
-    lines = [["epochs", "cache", "TRL s", "vlmexp s", "ratio", "TRL GB", "vlmexp GB", "TRL loss", "vlmexp loss"]]
-    for result in results:
-        both = [Measurement(**result[name]) for name in ("trl", "vlmexp")]
+def run_plain(task: Task) -> Measurement:
+    """For a family that TRL cannot train."""
+    plain = ["reuse.features=false", "reuse.prefix=false", "data.schedule=shuffled"]
+    return alone(run_vlmexp, replace(task, folder=task.folder / "plain", settings=plain))
+
+
+def run_sweep(task: Task, theirs: Measurement, ours: Measurement, tuning: Tuning | None) -> dict[str, Any]:
+    task = replace(task, folder=task.folder / "sweep")
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "vlmexp", "train", "-m", *overrides(task), *SWEEP], check=True, stdout=2)
+    whole = time.perf_counter() - start
+    runs = [run.result() or {} for run in runs_in(task.folder / "run")]
+    six = [replace(theirs, seconds=theirs.seconds * SWEPT_RUNS, whole_seconds=theirs.whole_seconds * SWEPT_RUNS)]
+    peak = max(run["peak_memory"].get("cuda", run["peak_memory"]["host"]) for run in runs)
+    seconds = sum(run["train_seconds"] for run in runs)
+    six.append(replace(ours, seconds=seconds, whole_seconds=whole, peak_bytes=peak, losses=[], flops=0))
+    return result("sweep", SWEEP_TARGET, six[0], six[1], tuning)
+
+
+def result(name: str, target: float, theirs: Measurement, ours: Measurement, tuning: Tuning | None) -> dict[str, Any]:
+    if (ours.examples, ours.answers) != (theirs.examples, theirs.answers):
+        raise RuntimeError(f"{name}: the two sides did not do the same work:\n{ours}\n{theirs}")
+    figures = {"peer": asdict(theirs), "vlmexp": asdict(ours), "ratio": theirs.seconds / ours.seconds}
+    return {"workload": name, "target": target, "trl": tuning and asdict(tuning), **figures}
+
+
+def report(results: list[dict[str, Any]], model: str, peak_tflops: float | None) -> None:
+    print(f"{model}, {results[0]['vlmexp']['hardware']}, {platform.machine()}")
+    print(", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl")))
+    print(
+        f"The peer is TRL: {json.dumps(results[0]['trl'])}" if results[0]["trl"] else "The peer is vlmexp's plain path"
+    )
+    lines = [["", "rows", "peer s", "ours s", "ratio", "target", "whole s", "peak GB", "mean loss", "TFLOP/s"]]
+    for row in results:
+        both = [Measurement(**row[side]) for side in ("peer", "vlmexp")]
+        rate = both[1].flops / both[1].seconds / 1e12
         lines.append(
             [
-                str(result["epochs"]),
-                result["cache"],
+                row["workload"],
+                str(both[0].examples),
                 *(f"{one.seconds:.1f}" for one in both),
-                f"{result['ratio']:.1f}x",
-                *(f"{one.peak_bytes / 1e9:.2f}" for one in both),
-                *(f"{sum(one.losses) / len(one.losses):.3f}" for one in both),
+                f"{row['ratio']:.1f}x",
+                f"{row['target']:g}x{'' if row['ratio'] >= row['target'] else ' missed'}",
+                " / ".join(f"{one.whole_seconds:.0f}" for one in both),
+                " / ".join(f"{one.peak_bytes / 1e9:.1f}" for one in both),
+                " / ".join(f"{fmean(one.losses):.2f}" for one in both if both[1].losses),
+                (f"{rate:.2f}" + (f" ({rate / peak_tflops:.0%})" if peak_tflops else "")) * bool(rate),
             ]
         )
     print(table(lines))
-
-
-def write_rows(source: str | None, images: int, questions: int, folder: Path) -> Path:
-    """The one file that both sides read."""
-    by_image: dict[str, list[dict[str, str]]] = {}
-    if source:
-        for row in read_conversations(source):
-            pair = {"question": row.prompt[-1].text, "answer": row.references[0]}
-            by_image.setdefault(row.images[0].name, []).append(pair)
-    else:
-        for number, drawn in enumerate(invoice_rows(images)):
-            path = folder / f"{number // len(QUESTIONS)}.png"
-            path.write_bytes(drawn["image"])
-            by_image.setdefault(str(path), []).append({name: drawn[name] for name in ("question", "answer")})
-    rows = [{"image": image, **pair} for image, pairs in islice(by_image.items(), images) for pair in pairs[:questions]]
-    (folder / "rows.jsonl").write_text(json_lines(rows), encoding="utf-8")
-    return folder / "rows.jsonl"
 
 
 def build_random(name: str, folder: Path) -> str:

@@ -1,132 +1,100 @@
-"""One timed training in vlmexp, and the same in a well-tuned TRL."""
+"""What both sides of the benchmark are given and report, and vlmexp's side."""
 
 import csv
 import json
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-RANK, ALPHA, LEARNING_RATE = 8, 16, 2e-4
+from workloads import Workload
+
+RANK, ALPHA, LEARNING_RATE, NEW_TOKENS = 8, 16, 2e-4, 24
 
 
 @dataclass(frozen=True)
-class Workload:
+class Task:
+    workload: Workload
     model: str
     rows: Path
-    epochs: int
     batch_size: int
     dtype: str
-    processor: dict[str, Any]
+    folder: Path
+    settings: list[str]  # further overrides for vlmexp
+
+    @property
+    def processor(self) -> dict[str, Any]:
+        from vlmexp.checkpoint import Checkpoint
+
+        files = map(Checkpoint.open(self.model).side_file, ("preprocessor_config.json", "processor_config.json"))
+        stored = json.dumps(list(files))
+        return {name: value for name, value in self.workload.processor.items() if name in stored}
+
+    @property
+    def parts(self) -> list[str]:
+        return ["language", *["vision"] * self.workload.trains_tower]
+
+    def chats(self) -> list[list[dict[str, Any]]]:
+        chats = []
+        for row in map(json.loads, self.rows.read_text().splitlines()):
+            image = [{"type": "image", "image": row["image"]}] if "image" in row else []
+            question = {"role": "user", "content": [*image, {"type": "text", "text": row["question"]}]}
+            chats.append([question, {"role": "assistant", "content": [{"type": "text", "text": row["answer"]}]}])
+        return chats
 
 
 @dataclass(frozen=True)
 class Measurement:
     seconds: float
+    whole_seconds: float  # with imports and model loading
     peak_bytes: int  # on the GPU if there is one; otherwise resident in the main process
     examples: int
-    losses: list[float]  # per step
     hardware: str
+    losses: list[float] = field(default_factory=list)  # per step
+    answers: list[str] = field(default_factory=list)
+    flops: float = 0  # in the linear layers
 
 
-def run_vlmexp(workload: Workload, cache: Path, output: Path) -> Measurement:
-    import vlmexp
-
+def overrides(task: Task) -> list[str]:
     settings = {
-        "model.path": workload.model,
-        "model.dtype": workload.dtype,
-        **{f"model.processor.{name}": value for name, value in workload.processor.items()},
-        "data.train": str(workload.rows),
+        "model.path": task.model,
+        "model.dtype": task.dtype,
+        **{f"model.processor.{name}": value for name, value in task.processor.items()},
+        "data.train": str(task.rows),
         "data.val": None,
         "trainer.devices": 1,
-        "batch_size": workload.batch_size,
-        "trainer.max_epochs": workload.epochs,
+        "batch_size": task.batch_size,
+        "trainer.max_epochs": task.workload.epochs,
+        "tuning.lora": task.parts,
         "tuning.r": RANK,
         "tuning.alpha": ALPHA,
         "optim.lr": LEARNING_RATE,
         "optim.schedule": "constant",
         "optim.warmup": 0,
-        "cache.dir": str(cache),
-        "output_dir": str(output),
+        "cache.dir": str(task.folder / "cache"),
     }
-    result = vlmexp.train(["logger=none", *(f"{key}={json.dumps(value)}" for key, value in settings.items())])
-    with (output / "metrics.csv").open() as file:
-        losses = [float(row["train/loss"]) for row in csv.DictReader(file)]
-    return _measured(workload, result["train_seconds"], result["examples"], losses)
+    plain = ["logger=none", f"quantization={task.workload.quantization}", f"output_dir={task.folder / 'run'}"]
+    return [*(f"{key}={json.dumps(value)}" for key, value in settings.items()), *plain, *task.settings]
 
 
-def run_trl(workload: Workload, workers: int, output: Path) -> Measurement:
-    """TRL without checkpointing, evaluation or saving, with a fused optimizer and the loss on answers only."""
-    from vlmexp import libraries
+def run_vlmexp(task: Task) -> Measurement:
+    began = time.perf_counter()
+    import vlmexp
 
-    libraries.settle()
-
-    import datasets
-    import torch
-    from peft import LoraConfig
-    from transformers import AutoModelForImageTextToText, AutoProcessor
-    from trl import SFTConfig, SFTTrainer
-
-    from vlmexp.checkpoint import Checkpoint
-    from vlmexp.config.schema import Config, ModelConfig
-    from vlmexp.families import open_family
-    from vlmexp.hardware import pick_device, pick_dtype
-    from vlmexp.tuning.selection import select
-
-    device = pick_device("auto")
-    dtype = pick_dtype(workload.dtype, device)
-    processor = AutoProcessor.from_pretrained(workload.model, **workload.processor)
-    model = AutoModelForImageTextToText.from_pretrained(workload.model, dtype=dtype).to(device)
-    family = open_family(Checkpoint.open(workload.model), ModelConfig(processor=workload.processor))
-    targets = select(family, model, Config().tuning, Config().quantization).adapted
-    del family
-    settings = SFTConfig(
-        output_dir=str(output),
-        per_device_train_batch_size=workload.batch_size,
-        num_train_epochs=workload.epochs,
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="constant",
-        optim="adamw_torch_fused",
-        bf16=dtype == torch.bfloat16,
-        use_cpu=device.type == "cpu",
-        activation_checkpointing=False,
-        completion_only_loss=True,
-        max_length=None,
-        dataloader_num_workers=workers,
-        dataloader_persistent_workers=workers > 0,
-        dataloader_pin_memory=device.type == "cuda",
-        save_strategy="no",
-        logging_steps=1,
-        report_to="none",
-    )
-    rows = [_prompt_and_answer(json.loads(line), processor) for line in workload.rows.read_text().splitlines()]
-    trainer = SFTTrainer(
-        model,
-        settings,
-        train_dataset=datasets.Dataset.from_list(rows).cast_column("image", datasets.Image(mode="RGB")),
-        processing_class=processor,
-        peft_config=LoraConfig(r=RANK, lora_alpha=ALPHA, lora_dropout=0.0, target_modules=targets),
-    )
-    start = time.perf_counter()
-    trainer.train()
-    seconds = time.perf_counter() - start
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return _measured(workload, seconds, round(trainer.state.epoch * len(rows)), losses)
+    if task.workload.generates:
+        vlm, chats = vlmexp.load(task.model, task.dtype, **task.processor), task.chats()
+        start = time.perf_counter()
+        answers = vlm.generate_many(chats, NEW_TOKENS)
+        return measured(task, time.perf_counter() - start, began, len(chats), answers=answers)
+    result = vlmexp.train(overrides(task))
+    with (task.folder / "run/metrics.csv").open() as file:
+        steps = list(csv.DictReader(file))
+    figures = measured(task, result["train_seconds"], began, result["examples"])
+    losses, targets = [float(step["train/loss"]) for step in steps], sum(int(step["train/targets"]) for step in steps)
+    return replace(figures, losses=losses, flops=_flops(task, result, targets))
 
 
-def _prompt_and_answer(row: dict[str, str], processor: Any) -> dict[str, str]:
-    """Rendered here, so that TRL has the same tokens and targets as vlmexp and no template to run at each step."""
-    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": row["question"]}]}
-    answer = {"role": "assistant", "content": [{"type": "text", "text": row["answer"]}]}
-    prompt = processor.apply_chat_template([question], add_generation_prompt=True)
-    completion = processor.apply_chat_template([question, answer]).removeprefix(prompt).rstrip()
-    tokenizer = processor.tokenizer
-    if tokenizer("").input_ids and not prompt.startswith(tokenizer.bos_token):  # TRL adds no special tokens
-        prompt = tokenizer.bos_token + prompt
-    return {"image": row["image"], "prompt": prompt, "completion": completion}
-
-
-def _measured(workload: Workload, seconds: float, examples: int, losses: list[float]) -> Measurement:
+def measured(task: Task, seconds: float, began: float, examples: int, **others: Any) -> Measurement:
     import torch
 
     from vlmexp.hardware import dtype_name, peak_memory, pick_device, pick_dtype
@@ -134,5 +102,32 @@ def _measured(workload: Workload, seconds: float, examples: int, losses: list[fl
     device = pick_device("auto")
     peak = peak_memory(device)
     where = torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    hardware = f"{dtype_name(pick_dtype(workload.dtype, device))} on {where}"
-    return Measurement(seconds, peak.get("cuda", peak["host"]), examples, losses, hardware)
+    hardware = f"{dtype_name(pick_dtype(task.dtype, device))} on {where}"
+    return Measurement(
+        seconds, time.perf_counter() - began, peak.get("cuda", peak["host"]), examples, hardware, **others
+    )
+
+
+def _flops(task: Task, result: dict[str, Any], targets: int) -> float:
+    """Of the work really done: two per weight and token forward, and two more where a gradient passes through."""
+    import torch
+
+    from vlmexp.checks.estimates import Estimates
+    from vlmexp.config.compose import compose
+    from vlmexp.data.splits import read_data
+    from vlmexp.runs import Run
+    from vlmexp.training.callbacks import Stopwatch
+    from vlmexp.training.setup import check_data
+
+    config = compose(overrides(task))
+    examples = check_data(config, read_data(config.data), Run(task.folder / "run"), "single_device", Stopwatch())
+    estimates, rows = Estimates(examples, torch.float32), examples.data.train
+    family, net = estimates.family, estimates.net
+    tower, decoder = (
+        sum(layer.weight.numel() for layer in estimates.linear(family.parts[p]).values())
+        for p in ("vision", "language")
+    )
+    patches = estimates.patches_per_token * examples.counts["train"].image_tokens.mean()
+    passes = 2 * len(rows.images) * task.workload.epochs if task.workload.trains_tower else result["images_encoded"]
+    head = net.get_output_embeddings().weight.numel()
+    return float(4 * decoder * result["tokens_computed"] + 4 * head * targets + 2 * tower * patches * passes)

@@ -7,12 +7,13 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from vlmexp.batch import Batch
+from vlmexp.hardware import to_device
+from vlmexp.kernels import attend
 
 IMPLEMENTATION = "vlmexp"
 
@@ -47,19 +48,6 @@ def attention_forward(
 
 AttentionInterface.register(IMPLEMENTATION, attention_forward)
 AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
-
-
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, cap: float | None = None, **options: Any
-) -> Tensor:
-    """Causal unless there is an additive mask. No fused kernel caps the scores, as Gemma 2 does."""
-    if cap is None:
-        return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True, **options)
-    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
-    scores = (query @ key.mT * (options["scale"] / cap)).tanh() * cap
-    mask = scores.new_full(scores.shape[-2:], -torch.inf).triu(1) if mask is None else mask
-    weights = (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype)
-    return nn.functional.dropout(weights, options["dropout_p"]) @ value
 
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -100,7 +88,7 @@ class TreeAttention:
         self.device = batch.ids.device
         self.blocks = split_blocks(batch.subtree_end, batch.depth, CALL_COST[self.device.type])
         keys = np.concatenate([block.keys for block in self.blocks])
-        self.key_index = torch.from_numpy(keys).to(self.device) if len(keys) > len(batch.depth) else None
+        self.key_index = to_device(torch.from_numpy(keys), self.device) if len(keys) > len(batch.depth) else None
         self.masks: dict[tuple[int | None, torch.dtype], list[Tensor | None]] = {}
 
     def __call__(
@@ -115,7 +103,7 @@ class TreeAttention:
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
         key_counts = [len(block.keys) for block in self.blocks]
         outputs = [
-            _attend(q, k, v, mask, **options)
+            attend(q, k, v, mask, **options)
             for q, k, v, mask in zip(
                 query.split([len(block.queries) for block in self.blocks], 2),
                 key.split(key_counts, 2),
@@ -136,7 +124,7 @@ class TreeAttention:
         visible = (k <= reach) & (q < self.batch.subtree_end[k])
         if window is not None:
             visible &= depth[q] - depth[k] < window
-        return _additive(torch.from_numpy(visible).to(self.device), dtype)
+        return _additive(to_device(torch.from_numpy(visible), self.device), dtype)
 
 
 class GrowingAttention:
@@ -177,4 +165,4 @@ class GrowingAttention:
         # The query heads that share a key head stand in for a sequence of queries.
         grouped = query.transpose(0, 2).reshape(rows, key_heads, -1, width)
         mask = _additive(self.visible[:, None, None, recent], query.dtype)
-        return _attend(grouped, keys[:, :, recent], values[:, :, recent], mask, **options).reshape(1, rows, -1, width)
+        return attend(grouped, keys[:, :, recent], values[:, :, recent], mask, **options).reshape(1, rows, -1, width)

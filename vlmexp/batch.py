@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vlmexp.conversation import Conversation
+from vlmexp.hardware import to_device
 from vlmexp.images import ImageRef
 
 Tensors = dict[str, Tensor]  # one image at some point between pixels and decoder input
@@ -61,7 +62,7 @@ class Batch:
 
     def to(self, device: torch.device) -> "Batch":
         def move(tensor: Tensor) -> Tensor:
-            return tensor.to(device, non_blocking=True)
+            return to_device(tensor, device)
 
         return replace(
             self,

@@ -58,14 +58,16 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def return_freed_memory() -> None:
-    """Make glibc hand large blocks back when they are freed.
+def set_freed_memory(keep: bool) -> None:
+    """Make glibc keep large blocks when they are freed, or hand them back.
 
-    Left alone, it keeps each gathered layer's memory in a heap that never shrinks, and sharding saves nothing on a CPU.
+    Kept, they spare a CPU step its page faults, a tenth of its time. But sharding then saves nothing, since each
+    gathered layer's memory stays in a heap that never shrinks.
     """
-    if platform.libc_ver()[0] == "glibc":
-        m_mmap_threshold = -3
-        ctypes.CDLL(None).mallopt(m_mmap_threshold, 2**20)
+    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
+    settings = {mmap_max: 0, trim_threshold: 2**30} if keep else {mmap_max: 2**16, mmap_threshold: 2**20}
+    for setting, value in settings.items() if platform.libc_ver()[0] == "glibc" else ():
+        ctypes.CDLL(None).mallopt(setting, value)
 
 
 def peak_memory(device: torch.device) -> dict[str, int]:
@@ -74,3 +76,12 @@ def peak_memory(device: torch.device) -> dict[str, int]:
     if device.type == "cuda":
         peak["cuda"] = torch.cuda.max_memory_allocated(device)
     return peak
+
+
+def pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Without waiting for the GPU, which a copy from memory that is not pinned would do."""
+    return pinned(tensor, device).to(device, non_blocking=True)

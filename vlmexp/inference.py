@@ -134,7 +134,7 @@ class VLM:
         by_images: dict[tuple[ImageRef, ...], list[Job]] = {}
         for job in jobs:
             by_images.setdefault(job.examples[0].images, []).append(job)
-        size, budget = self.config.eval.batch_size, self.config.trainer.micro_batch_tokens
+        size, budget = self.config.eval.batch_size, self.config.trainer.token_budget
         chunk: list[Job] = []
         tokens = 0
         for group in by_images.values():
@@ -155,7 +155,7 @@ class VLM:
     def _batches(self, examples: list[Example | None], fetched: dict[ImageRef, Fetched]) -> Iterator[Batch]:
         present = [example for example in examples if example is not None]
         share = bool(self.config.reuse.prefix)
-        for batch in pack(present, self.model.family, self.config.trainer.micro_batch_tokens, share):
+        for batch in pack(present, self.model.family, self.config.trainer.token_budget, share):
             yield self.features.attach(batch, fetched)
 
     def _answer(self, ids: list[int]) -> Answer:

@@ -39,6 +39,7 @@ class VisionLanguageModel(nn.Module):
         self.frozen = FrozenStages(family, net, cut, dtype, device)
         self.tuned_stages = stages[cut:]
         self.neftune_alpha = 0.0
+        self.attention: Callable[[Batch], Attention] = TreeAttention
         # Ranks that exchange weights or gradients must make the same module calls. This gives the largest of their
         # counts, and the others make up the difference with calls that count for nothing.
         self.agree: Callable[[int], int] = lambda count: count
@@ -50,7 +51,7 @@ class VisionLanguageModel(nn.Module):
         with self.autocast():
             batch, zero = self.encode(batch)
             wanted = batch.sources if logits_at is None else logits_at
-            arguments = decoder_arguments(attention or TreeAttention(batch))
+            arguments = decoder_arguments(attention or self.attention(batch))
             with self._added_to_text(batch, zero):
                 states = self.family.decode(self.net, batch, wanted, **arguments)  # [N, D]
             head = partial(self.family.logits, self.net)

@@ -41,6 +41,7 @@ FULL_SIZE: dict[str, Blueprint] = {
     "idefics2-8b": idefics.idefics2_8b,
     "ovis2.5-2b": ovis.ovis2_5_2b,
     "ovis2.5-9b": ovis.ovis2_5_9b,
+    "qwen2.5-vl-7b": popular.qwen2_5_vl_7b,
     "xcomposer2-4khd": xcomposer.full_size,
 }
 

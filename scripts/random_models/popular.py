@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers as hf
 
-from random_models.common import TINY_TEXT, TINY_VISION, save, token_ids
+from random_models.common import TINY_TEXT, TINY_VISION, save, shape, token_ids
 from random_models.tokenizer import make_tokenizer
 from vlmexp.families.ported import turns
 
@@ -35,6 +35,15 @@ def tiny_qwen2_5_vl(folder: Path) -> None:
     _qwen(folder, hf.Qwen2_5_VLConfig, *processor, {"rope_parameters": rope}, vision)
 
 
+def qwen2_5_vl_7b(folder: Path) -> None:
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
+    text = shape(3584, 18944, 28, 28, num_key_value_heads=4, head_dim=128, vocab_size=152064, rope_parameters=rope)
+    vision = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16, "out_hidden_size": 3584}
+    processor = hf.Qwen2_5_VLProcessor, hf.Qwen2VLVideoProcessor()
+    text["max_position_embeddings"] = 128000
+    _qwen(folder, hf.Qwen2_5_VLConfig, *processor, text, vision | {"patch_size": 14}, (56, 1024), tied=False)
+
+
 def tiny_qwen3_vl(folder: Path) -> None:
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
     vision = {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
@@ -56,7 +65,16 @@ def tiny_qwen3_5(folder: Path) -> None:
     )
 
 
-def _qwen(folder: Path, config: Any, processor: Any, videos: Any, text: dict[str, Any], vision: dict[str, Any]) -> None:
+def _qwen(
+    folder: Path,
+    config: Any,
+    processor: Any,
+    videos: Any,
+    text: dict[str, Any],
+    vision: dict[str, Any],
+    sides: tuple[int, int] = (16, 36),
+    tied: bool = True,
+) -> None:
     names = {
         "image_token": "<|image_pad|>",
         "video_token": "<|video_pad|>",
@@ -64,7 +82,9 @@ def _qwen(folder: Path, config: Any, processor: Any, videos: Any, text: dict[str
         "vision_end_token": "<|vision_end|>",
     }
     tokenizer = chatml_tokenizer(**names)
-    images = hf.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 16 * 16, "longest_edge": 36 * 36})
+    images = hf.Qwen2VLImageProcessor(
+        patch_size=vision.get("patch_size", 4), size={"shortest_edge": sides[0] ** 2, "longest_edge": sides[1] ** 2}
+    )
     template = CHATML_TEMPLATE.replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>")
     sizes = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32}
     save(
@@ -73,7 +93,7 @@ def _qwen(folder: Path, config: Any, processor: Any, videos: Any, text: dict[str
         config(
             text_config=TINY_TEXT | token_ids(tokenizer) | text,
             vision_config=sizes | {"patch_size": 4} | vision,
-            tie_word_embeddings=True,
+            tie_word_embeddings=tied,
             **{f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in names.items()},
         ),
     )

@@ -49,7 +49,9 @@ class Estimates:
             return None
         return self.itemsize * (self.patches_per_token * self.patch_width if self.tuned else self.family.feature_width)
 
-    def memory(self, strategy: str, ranks: int, tokens: int, image_tokens: int, targets: int) -> Memory:
+    def memory(
+        self, strategy: str, ranks: int, tokens: int, image_tokens: int, targets: int, checkpointing: bool = False
+    ) -> Memory:
         """For a pass with this many tokens."""
         config, selection = self.config, self.selection
         apart = [path for stage in self.frozen for path in stage.modules]
@@ -73,20 +75,20 @@ class Estimates:
             optimizer = 0 if is_offloaded else optimizer / ranks
 
         tower = [path for stage in self.tuned for path in stage.modules if within(path, self.family.parts["vision"])]
-        values = tokens * self._kept(self.family.parts["language"])
-        values += image_tokens * self.patches_per_token * self._kept(tuple(tower))
+        values = tokens * self._kept(self.family.parts["language"], checkpointing)
+        values += image_tokens * self.patches_per_token * self._kept(tuple(tower), checkpointing)
         logits = min(MAX_LOGITS, targets * self.family.vocab_size)
-        return Memory(weights, optimizer, values * self.itemsize + 3 * 4 * logits)
+        return Memory(weights, optimizer, values * self.itemsize + (4 + 2 * self.itemsize) * logits)
 
-    def _kept(self, paths: tuple[str, ...]) -> float:
+    def linear(self, paths: tuple[str, ...]) -> dict[str, nn.Linear]:
+        modules = (item for item in self.net.named_modules() if within(item[0], paths))
+        return {path: layer for path, layer in modules if self.family.adaptable(self.net, path, layer)}
+
+    def _kept(self, paths: tuple[str, ...], checkpointing: bool) -> float:
         """Values per token."""
-        linear = {
-            path: layer
-            for path, layer in self.net.named_modules()
-            if isinstance(layer, nn.Linear) and self.family.adaptable(self.net, path, layer) and within(path, paths)
-        }
+        linear = self.linear(paths)
         kept = KEPT_PER_VALUE * sum(layer.in_features + layer.out_features for layer in linear.values())
-        if not self.config.trainer.activation_checkpointing or not linear:
+        if not checkpointing or not linear:
             return kept
         depth = len({next((word for word in path.split(".") if word.isdigit()), "0") for path in linear})
         return kept / depth + depth * next(iter(linear.values())).in_features

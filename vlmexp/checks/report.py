@@ -52,7 +52,7 @@ def describe_costs(examples: Examples, schedule: Schedule, dtype: torch.dtype, s
     estimates, share = Estimates(examples, dtype), bool(config.reuse.prefix)
     steps = [examples.of(step) for step in islice(schedule.steps(), SAMPLED_STEPS)]
     shares = [own for step in steps for own in balance(step, ranks, share)]
-    batches = [batch for own in shares for batch in pack(own, family, config.trainer.micro_batch_tokens, share)]
+    batches = [batch for own in shares for batch in pack(own, family, config.trainer.token_budget, share)]
     computed = sum(len(batch.ids) for batch in batches) / sum(len(example) for step in steps for example in step)
     reuse = f"the decoder computes about {computed:.0%} of the rows' tokens"
 
@@ -72,7 +72,10 @@ def describe_costs(examples: Examples, schedule: Schedule, dtype: torch.dtype, s
     counts, largest = examples.counts["train"], max(batches, key=lambda batch: len(batch.ids))
     tokens = max(len(largest.ids), int(counts.tokens.max()))
     image_tokens = max(len(largest.image_slots), int(counts.image_tokens.max()))
-    memory = estimates.memory(strategy, ranks, tokens, image_tokens, max(len(largest.targets), counts.targets.max()))
+    targets = max(len(largest.targets), int(counts.targets.max()))
+    memory = estimates.memory(
+        strategy, ranks, tokens, image_tokens, targets, bool(config.trainer.activation_checkpointing)
+    )
     return [
         ("expected reuse", reuse),
         ("feature cache", cached),

@@ -20,6 +20,8 @@ EXECUTION = (
     "eval.batch_size",
     "trainer.accelerator",
     "trainer.activation_checkpointing",
+    "trainer.attention",
+    "trainer.compile",
     "trainer.devices",
     "trainer.flash_attention",
     "trainer.micro_batch_tokens",

@@ -178,16 +178,24 @@ class TrainerConfig(Section):
     """Processes on this machine; `auto` is one per GPU, or one. Under `torchrun` or `srun`, those decide."""
     num_nodes: PositiveInt = 1
     """Machines that the SLURM launcher asks for, each with `trainer.devices` ranks."""
-    micro_batch_tokens: PositiveInt = 4096
-    """Tokens per forward pass. Lower it to save memory; the result stays the same."""
-    activation_checkpointing: bool = False
-    """Recompute activations in the backward pass, to save memory."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens per forward pass; by default what fits a GPU, or 4096. Less saves memory, with the same result."""
+    activation_checkpointing: bool | None = None
+    """Recompute activations in the backward pass, to save memory; by default only if a row would not fit a GPU."""
+    attention: Literal["sdpa", "flex"] = "sdpa"
+    """`flex` is one block-sparse FlexAttention kernel for the whole tree. It needs CUDA, and is unmeasured."""
+    compile: bool = False
+    """Fuse the decoder's norms and MLPs with `torch.compile`. Only a long run repays the compilation."""
     flash_attention: Switch = "auto"
     """Use FlashAttention 2 where it is installed and applies; `false` turns it off."""
     overfit: bool = False
     """Train and validate on the rows of the first step only."""
     profile: bool = False
     """Run the steps under the PyTorch profiler."""
+
+    @property
+    def token_budget(self) -> int:
+        return self.micro_batch_tokens or 4096
 
 
 class EvalConfig(Section):

@@ -40,6 +40,7 @@ def check_combination(config: Config) -> None:
         ),
         (uses_bnb_optimizer and name == "fsdp", f"{config.optim.name} cannot step FSDP's shards", "strategy=zero3"),
         (uses_bnb_optimizer and offloads, f"{config.optim.name} cannot be offloaded", "optim.name=adamw"),
+        (config.trainer.compile and name == "zero3", "compiled layers cannot gather zero3's shards", "strategy=fsdp"),
         (tuning.init == "loftq" and method == "none", "LoftQ corrects a quantized base", "quantization=nf4"),
         (
             method != "none" and not (tuning.lora or tuning.targets),

@@ -24,6 +24,7 @@ from vlmexp.config.section import Section, validate_section
 from vlmexp.errors import VlmexpError, first_line
 from vlmexp.families.merge import merge
 from vlmexp.images import ImageRef
+from vlmexp.kernels import choose_tower_attention
 
 Sum = Callable[..., list[float]]
 
@@ -123,6 +124,7 @@ class Family(ABC):
             )
         if self.packing == "tree":
             model.get_decoder().config._attn_implementation = attention.IMPLEMENTATION
+            choose_tower_attention(model, self.parts["vision"])
         return model
 
     @classmethod

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from vlmexp.batch import Tensors
 from vlmexp.families.base import Family, Stage, within
-from vlmexp.hardware import autocast
+from vlmexp.hardware import autocast, to_device
 
 
 def by_shape(images: list[Tensors]) -> list[list[int]]:
@@ -26,7 +26,7 @@ def run_stages(
 ) -> list[Tensors]:
     """In one call each, for images whose tiles have the same shape."""
     tiles = [len(next(iter(image.values()))) for image in images]
-    output = {name: torch.cat([image[name].to(device) for image in images]) for name in images[0]}
+    output = {name: torch.cat([to_device(image[name], device) for image in images]) for name in images[0]}
     for stage in stages:  # each is handed `dtype`, as it would be by the cache
         output = stage.run({name: t.to(dtype) if t.is_floating_point() else t for name, t in output.items()})
     pieces = zip(*(tensor.split(tiles) for tensor in output.values()), strict=True)

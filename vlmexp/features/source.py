@@ -17,7 +17,7 @@ from vlmexp.cache import Cache, Claims, Shelf
 from vlmexp.console import progress
 from vlmexp.conversation import Conversation
 from vlmexp.distributed.ranks import Ranks
-from vlmexp.hardware import dtype_name
+from vlmexp.hardware import dtype_name, pinned
 from vlmexp.images import ImageRef
 from vlmexp.model import VisionLanguageModel
 from vlmexp.threads import prefetch
@@ -124,11 +124,14 @@ class FeatureSource:
 
     def _stored(self, image: ImageRef) -> Fetched | None:
         if self.shelf is not None and (payload := self.shelf.get(image.digest)):
-            return Fetched(dict(sorted(safetensors.torch.load(payload).items())), False)
+            return Fetched(self._pinned(dict(sorted(safetensors.torch.load(payload).items()))), False)
         return None
 
     def _pixels(self, image: ImageRef) -> Tensors:
-        return self.model.family.preprocess(image.decode())
+        return self._pinned(self.model.family.preprocess(image.decode()))
+
+    def _pinned(self, tensors: Tensors) -> Tensors:
+        return {name: pinned(tensor, self.model.device) for name, tensor in tensors.items()}
 
     def _encode(self, images: Iterable[tuple[ImageRef, Tensors]]) -> Iterator[tuple[ImageRef, Tensors]]:
         for group in _groups(images, VALUES_PER_CALL[self.model.device.type]):

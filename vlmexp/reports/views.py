@@ -78,9 +78,7 @@ class Preview:
     def tree(self) -> Markup:
         """The step as it is computed: a line for each branch, indented under the beginning that it shares."""
         config, lines = self.config, []
-        for batch in pack(
-            self.examples, self.chat.family, config.trainer.micro_batch_tokens, bool(config.reuse.prefix)
-        ):
+        for batch in pack(self.examples, self.chat.family, config.trainer.token_budget, bool(config.reuse.prefix)):
             targets = [path[at] for e, path in zip(batch.examples, batch.paths, strict=True) for at in e.targets[:-1]]
             cuts = np.flatnonzero((np.diff(batch.subtree_end) != 0) | (np.diff(batch.depth) != 1)) + 1
             spans = list(pairwise([0, *cuts.tolist(), len(batch.ids)]))

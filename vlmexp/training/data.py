@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from lightning import LightningDataModule
 
 from vlmexp.batch import Batch, Example
-from vlmexp.config.schema import Config
 from vlmexp.data.examples import Examples
 from vlmexp.data.packing import pack
 from vlmexp.data.schedule import Schedule, Step
@@ -38,11 +37,10 @@ class StepData(LightningDataModule):
         schedule: Schedule,
         features: FeatureSource,
         filler: Batch,
-        config: Config,
         after_step: int,
     ) -> None:
         super().__init__()
-        self.examples, self.schedule, self.features, self.config = examples, schedule, features, config
+        self.examples, self.schedule, self.features, self.config = examples, schedule, features, examples.config
         self.filler, self.after_step = filler, after_step
 
     def train_dataloader(self) -> Iterator[LoadedStep]:
@@ -55,7 +53,7 @@ class StepData(LightningDataModule):
         examples = self.examples.of(step)
         family, ranks, share = self.features.model.family, self.features.ranks, bool(self.config.reuse.prefix)
         shares = balance(examples, ranks.size, share)
-        packed = [pack(own, family, self.config.trainer.micro_batch_tokens, share) for own in shares]
+        packed = [pack(own, family, self.config.trainer.token_budget, share) for own in shares]
         target_count = sum(len(example.targets) for example in examples)
         token_count = sum(len(batch.ids) for batches in packed for batch in batches)
         own = [(batch, 1 / target_count) for batch in packed[ranks.rank]]

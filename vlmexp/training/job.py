@@ -169,7 +169,7 @@ class TrainingJob:
                 default_root_dir=self.run.folder,
             )
             module = FineTuning(setup.strategy, setup.features, config, len(setup.schedule))
-            trainer.fit(module, StepData(setup.examples, setup.schedule, setup.features, setup.filler, config, step))
+            trainer.fit(module, StepData(setup.examples, setup.schedule, setup.features, setup.filler, step))
         if milestones.signal:
             message = f"Stopped and saved after step {self.totals.step}. The same command resumes."
             raise Interrupted(milestones.signal, message)

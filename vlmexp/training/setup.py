@@ -1,6 +1,6 @@
 """Everything that can fail before step 1. Nothing is written to the run folder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from vlmexp import libraries
 from vlmexp.batch import Batch
 from vlmexp.cache import Cache
 from vlmexp.chat import ChatEncoder
+from vlmexp.checks.estimates import Estimates
 from vlmexp.checks.generic import check_generic_model
 from vlmexp.checks.gradients import check_gradients, probe_example
 from vlmexp.config.identity import result_settings
@@ -31,14 +32,15 @@ from vlmexp.evaluation.evaluator import Evaluator
 from vlmexp.families.base import Family, within
 from vlmexp.families.new import open_base
 from vlmexp.features.source import FeatureSource
-from vlmexp.hardware import pick_dtype, return_freed_memory
+from vlmexp.hardware import pick_dtype, set_freed_memory
 from vlmexp.inference import VLM
 from vlmexp.model import VisionLanguageModel
 from vlmexp.runs import Run
 from vlmexp.training.callbacks import Stopwatch
 from vlmexp.training.checkpoints import list_checkpoints
+from vlmexp.training.memory_plan import fit_to_device
 from vlmexp.training.summary import summarise
-from vlmexp.tuning.assembly import Tuned, assemble, checkpoint_activations, empty_model
+from vlmexp.tuning.assembly import Tuned, assemble, checkpoint_activations, compile_decoder, empty_model
 from vlmexp.tuning.selection import module_paths
 
 # Trained weights mean the same only while these do.
@@ -84,6 +86,14 @@ def set_up(
     """Load the model, and prove on one row that it trains as it is meant to."""
     config, data, chat, family = examples.config, examples.data, examples.chat, examples.chat.family
     dtype = pick_dtype(config.model.dtype, device)
+    if device.type == "cuda":
+        smallest = min(ranks.gather(torch.cuda.get_device_properties(device).total_memory))
+        config = fit_to_device(
+            Estimates(examples, dtype), examples.counts["train"], smallest, strategy_name, ranks.size
+        )
+        examples = replace(examples, config=config)
+    elif config.trainer.attention == "flex":
+        raise VlmexpError("trainer.attention=flex needs CUDA: on a CPU, FlexAttention has no backward pass.")
     warm_start = _find_warm_start(config) if config.init_from and not list_checkpoints(run.checkpoints) else None
     schedule = examples.schedule()
     evaluator = Evaluator(data.held_out, chat, config.eval)
@@ -96,10 +106,12 @@ def set_up(
     with clock.paused():
         strategy = _make_strategy(strategy_name, config, ranks, device, dtype, family)
         if strategy.shards_weights and (device.type == "cpu" or config.strategy.offload):
-            return_freed_memory()
+            set_freed_memory(keep=False)
         tuned = assemble(family, config, dtype, device, strategy.shard)
         model = _configure(tuned, config, chat)
         strategy.prepare(model, tuned.rates)
+        if device.type == "cpu" and not strategy.shards_weights:
+            set_freed_memory(keep=True)
     if not len(data.train.images) and not tuned.selection.touches(family.parts["language"]):
         raise VlmexpError("Only the vision side is set to train, and no training row has an image.")
     cache = Cache(config.cache.dir, config.cache.max_gb) if config.reuse.features else None
@@ -136,6 +148,12 @@ def _configure(tuned: Tuned, config: Config, chat: ChatEncoder) -> VisionLanguag
     model.neftune_alpha = config.tuning.neftune_alpha
     if config.trainer.activation_checkpointing:
         checkpoint_activations(model)
+    if config.trainer.attention == "flex":
+        from vlmexp.flex import FlexTreeAttention
+
+        model.attention = FlexTreeAttention
+    if config.trainer.compile:
+        compile_decoder(model)
     is_half_on_cuda = model.device.type == "cuda" and model.compute_dtype != torch.float32
     if config.trainer.flash_attention and is_half_on_cuda and is_flash_attn_2_available():
         _use_flash_attention(model)

@@ -42,10 +42,12 @@ def shortcuts(config: Config, features: FeatureSource) -> dict[str, tuple[bool, 
 def summarise(tuned: Tuned, execution: str, features: FeatureSource, examples: Examples, schedule: Schedule) -> str:
     model, config = features.model, examples.config
     example = examples.of(next(schedule.steps()))[0]
+    checkpointed = ", with activation checkpointing" * bool(config.trainer.activation_checkpointing)
     lines = [
         ("model", f"{model.family.checkpoint.name}, {dtype_name(model.compute_dtype)} on {model.device.type}"),
         *_parts(tuned, config),
         ("strategy", execution),
+        ("passes", f"up to {config.trainer.token_budget:,} tokens{checkpointed}"),
         ("steps", f"{len(schedule):,} of {config.batch_size} conversations, {schedule.steps_per_epoch:,} per epoch"),
         *(
             (f"reuse.{name}", f"{'on' if on else 'off'}: {detail}")

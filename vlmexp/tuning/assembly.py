@@ -102,6 +102,13 @@ def checkpoint_activations(model: VisionLanguageModel) -> None:
     model.net.disable_input_require_grads()
 
 
+def compile_decoder(model: VisionLanguageModel) -> None:
+    """Its norms and MLPs, for any number of tokens. Attention stays outside, since each tree has another shape."""
+    for path, module in model.net.get_decoder().named_modules():
+        if path.endswith((".mlp", "layernorm")):
+            module.compile(dynamic=True)
+
+
 def trainable_weights(model: VisionLanguageModel) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in model.net.named_parameters() if weight.requires_grad}
 
