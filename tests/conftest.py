@@ -9,6 +9,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("parity", "runs")
 
 import random_models  # noqa: E402
+from image_server import server  # noqa: E402, F401
 from samples import write_rows, write_samples  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -1,6 +1,7 @@
 """Sample rows, and helpers that many tests share."""
 
 import csv
+import io
 import json
 
 import numpy as np
@@ -55,6 +56,11 @@ def noise(size, seed):
     """Coloured blocks, which survive resizing."""
     blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
     return Image.fromarray(blocks).resize(size, Image.Resampling.NEAREST)
+
+
+def encoded(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
 
 
 def write_rows(path, rows):

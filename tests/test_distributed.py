@@ -89,6 +89,7 @@ RECIPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_sharded_recipes_train_save_and_export(tiny, quick, samples, tmp_path, name):
     settings = [f"model.path={tiny(name)}", "model.dtype=bfloat16", "trainer.devices=2", "output_dir=run"]

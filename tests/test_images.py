@@ -1,27 +1,18 @@
 import base64
-import io
 import json
-import threading
-import time
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
 import vlmexp
-from samples import noise, user, write_rows
+from samples import encoded, noise, user, write_rows
 from vlmexp import VlmexpError
 from vlmexp.cache import Cache
 from vlmexp.data import downloads
 from vlmexp.data.splits import read_conversations
 from vlmexp.images import ImageRef
-
-
-def encoded(image, format="PNG", **options):
-    image.save(file := io.BytesIO(), format, **options)
-    return file.getvalue()
 
 
 def saved(image, format="PNG", **options):
@@ -102,44 +93,6 @@ def test_one_folder_serves_all_paths_of_a_file(tmp_path):
         noise((8, 8), 0).save(tmp_path / name)
     assert read_conversations(rows_with(tmp_path, ["a.png"]))[0].images[0].source == tmp_path / "images/a.png"
     assert causes(rows_with(tmp_path, ["c.png", "b.png"])) == [f"image {tmp_path}/b.png does not exist"]
-
-
-@pytest.fixture
-def server(monkeypatch):
-    """Pictures on loopback. `/together/N` answers only when four requests are waiting at once."""
-    hits, barrier = Counter(), threading.Barrier(4, timeout=20)
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            hits[path := self.path.partition("?")[0]] += 1
-            status, body, headers = 200, encoded(noise((8, 8), len(path))), {}
-            if path.startswith("/together"):
-                barrier.wait()
-            elif path == "/silent":
-                return time.sleep(0.5)
-            elif path == "/gone" or path == "/down" or (path == "/flaky" and hits[path] < 3):
-                status = 404 if path == "/gone" else 503
-            elif path == "/moved":
-                status, headers = 302, {"Location": "/here"}
-            elif path == "/announced":
-                headers = {"Content-Length": "300000000"}
-            elif path in ("/endless", "/login"):
-                body = b"<html>" * (10_000 if path == "/endless" else 1)
-            self.send_response(status)
-            for name, value in headers.items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, *arguments):
-            pass
-
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(downloads, "PAUSE_SECONDS", 0)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
-        threading.Thread(target=http.serve_forever, args=(0.01,)).start()
-        yield f"http://127.0.0.1:{http.server_port}", hits
-        http.shutdown()
 
 
 def test_addresses_are_fetched_once_and_in_parallel(server, quick, tmp_path):

@@ -1,8 +1,9 @@
-"""The docs, the notebook and the wheel."""
+"""The docs, the extras and the wheel."""
 
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -11,7 +12,11 @@ from pathlib import Path
 import pytest
 
 import config_reference
+from samples import error_of, noise
+from vlmexp import commands
+from vlmexp.cli import main
 from vlmexp.config.compose import CONF, GROUPS, compose
+from vlmexp.sweeps import sweep
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,13 +31,52 @@ def test_every_option_composes(option):
     assert compose([option]).batch_size > 0
 
 
-def test_every_training_command_in_the_docs_composes():
-    text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", " ")
-    commands = [shlex.split(line, comments=True) for line in re.findall(r"^vlmexp train (.*)$", text, re.MULTILINE)]
-    single = [command for command in commands if not command[0].startswith("-") and "ds.json" not in command[-1]]
-    assert len(single) > 5
-    for command in single:
-        compose(command)
+def documented_commands():
+    texts = [page.read_text().replace("\\\n", " ") for page in PAGES]
+    lines = [
+        line for text in texts for line in re.findall(r"^(?:torchrun .*|srun .*)?vlmexp (\w.*)$", text, re.MULTILINE)
+    ]
+    return list(dict.fromkeys(line.removesuffix(" ...") for line in lines))
+
+
+@pytest.mark.parametrize("line", documented_commands())
+def test_every_command_in_the_docs_gets_as_far_as_its_work(line, monkeypatch, tmp_path):
+    """Its arguments are parsed, and its config composed and checked."""
+    for run in ("RUN", "run", "outputs/ovis/stage3"):
+        shutil.copytree(ROOT / "tests/stored/run", run)
+    Path("scans").mkdir()
+    for image in ("scan.jpg", "scans/011.jpg"):
+        noise((8, 8), 0).save(image)
+    Path("ds.json").write_text('{"zero_optimization": {"stage": 2}}')
+    Path("questions.jsonl").write_text('{"question": "?"}')
+    Path("my_conf/experiment").mkdir(parents=True)
+    Path("my_conf/experiment/mine.yaml").write_text("# @package _global_\nseed: 1")
+
+    class Reached(BaseException):
+        pass
+
+    def reach(*arguments):
+        raise Reached
+
+    for name in ("read_data", "predict", "export", "compare", "chat", "show_cache"):
+        monkeypatch.setattr(commands, name, reach)
+    monkeypatch.setattr(sweep, "launch", reach)
+    with pytest.raises(Reached):
+        main(shlex.split(line, comments=True))
+
+
+def test_a_missing_extra_names_its_install_command(quick, monkeypatch):
+    stored = shutil.copytree(ROOT / "tests/stored/run", "run")
+    for module in ("deepspeed", "submitit", "tensorboard", "gradio"):
+        monkeypatch.setitem(sys.modules, module, None)
+    needs = {
+        "deepspeed": "strategy=zero3",
+        "slurm": "hydra/launcher=submitit_local",
+        "tensorboard": "logger=tensorboard",
+    }
+    for extra, setting in needs.items():
+        assert f"pip install '.[{extra}]'" in error_of("train", *quick, setting)
+    assert "pip install '.[web]'" in error_of("chat", f"run={stored}")
 
 
 def test_links_between_pages_resolve():
@@ -44,6 +88,7 @@ def test_the_wheel_brings_its_config(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall("site")
+    assert all(Path("site", name).exists() for name in ("hydra_plugins", "vlmexp/reports/templates/tokens.html"))
     code = "from vlmexp.config.compose import CONF, compose; print(CONF, compose(['experiment=demo']).eval.by)"
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
     output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)

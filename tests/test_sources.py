@@ -286,14 +286,14 @@ def test_docvqa_on_a_local_look_alike(quick, capsys, tmp_path):
     assert "User: Answer briefly.<fake_token_around_image>" in capsys.readouterr().err
     (record,) = read_jsonl(tmp_path / "run/predictions.jsonl")
     assert (record["row"], record["references"]) == (f"{tmp_path}/hub[test]:row 1", ["1.50", "other"])
-    assert compose(["data=docvqa"]).data.val == "nielsr/docvqa_1200_examples"
+    assert compose(["data=docvqa"]).data.train == "nielsr/docvqa_1200_examples"
 
 
 def test_the_full_docvqa_on_a_local_look_alike_with_a_null_image(quick, tmp_path):
     rows = [{"image": i, "question": q, "answers": [a]} for i, q, a in [*SET, (None, "?", "a")]]
     settings = [override for override in quick if not override.startswith("data.")]
     settings += ["data=docvqa", f"data.train={hub_like(train=rows, validation=rows[:1])}", "output_dir=run"]
-    settings += ["data.val_split=validation", "data.columns.question=question"]
+    settings += ["data.val_split=validation"]
     assert "hub[train]:row 4: it has no image" in error_of("train", *settings)
     assert vlmexp.train([*settings, "data.on_fault=skip"])["rows_skipped"] == 1
     assert read_csv(tmp_path / "run/metrics.csv")[0]["train/examples"] == 3

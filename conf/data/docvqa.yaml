@@ -1,12 +1,10 @@
 # vlmexp train data=docvqa
 # The full set, some of whose rows have no image:
-#   data.train=HuggingFaceM4/DocumentVQA data.val_split=validation data.columns.question=question data.on_fault=skip
+#   data.train=HuggingFaceM4/DocumentVQA data.val_split=validation data.on_fault=skip
 train: nielsr/docvqa_1200_examples
-val: ${data.train}
 val_split: test
 columns:
-  question: query.en
-  answer: answers
+  question: query.en|question
 instruction: Answer briefly.
 answer: random
 require_image: true

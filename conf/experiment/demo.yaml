@@ -1,6 +1,7 @@
 # @package _global_
 # vlmexp train experiment=demo
-# Teaches SmolVLM-256M to read drawn invoices. Two CPU cores are enough.
+# Teaches SmolVLM-256M to read drawn invoices.
+# Hardware: two CPU cores (measured).
 model:
   processor:
     do_image_splitting: false

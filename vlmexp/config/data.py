@@ -28,7 +28,7 @@ class Columns(Section):
     image: str | Literal[False] | None = None
     """The field with a row's images, if it has another name than usual; `false` for none."""
     question: str | None = None
-    """Likewise. A dot leads into a nested field, as in `query.en`."""
+    """Likewise. A dot leads into a nested field, as in `query.en`, and bars separate names to try in turn."""
     answer: str | None = None
     """One answer, or a list of accepted ones."""
     messages: str | None = None
@@ -93,7 +93,7 @@ class DataConfig(Reading):
     train_split: str | None = None
     """Of a data set with splits; by default `train`."""
     val_split: str | None = None
-    """By default `validation`."""
+    """By default `validation`. With `data.val=auto`, a split of `data.train` to use in place of holding rows out."""
     test_split: str | None = None
     """By default `test`."""
     val_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.05

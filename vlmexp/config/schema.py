@@ -91,6 +91,8 @@ class ModelConfig(Section):
     """The family's preprocessing options, such as `model.processor.do_image_splitting=false`."""
     options: dict[str, Any] = {}
     """The family's other options, listed in [models](models.md)."""
+    plugins: Names = []
+    """Your own modules that define a [family](extending.md)."""
     chat_template: Annotated[str, AfterValidator(_template_text)] | None = None
     """A Jinja file to use in place of the checkpoint's template. It travels with the run and its exports."""
 

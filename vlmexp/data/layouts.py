@@ -63,6 +63,8 @@ class Fields:
             return self.row[name]
         if (stored := self.names.get(normal(name))) is not None:
             return self.row[stored]
+        if "|" in name:
+            return next((value for one in name.split("|") if (value := self.get(one)) is not None), None)
         outer, dot, inner = name.rpartition(".")
         value = self.get(outer) if dot else None
         if isinstance(value, list):  # such as `answers.answer`, from a list of objects
@@ -102,7 +104,7 @@ class Layout:
     def leading_names(self) -> set[str]:
         """A table's header has one of these."""
         given = [name for name in (self.columns.messages, self.columns.question, self.columns.caption) if name]
-        return set(map(normal, given or [*CHATS, *QUESTIONS, *CAPTIONS]))
+        return set(map(normal, "|".join(given or [*CHATS, *QUESTIONS, *CAPTIONS]).split("|")))
 
     def plain(self, row: Mapping[str, Any]) -> Plain:
         fields, columns = Fields(row), self.columns
@@ -189,8 +191,6 @@ class Layout:
 
     def _answers(self, fields: Fields, names: tuple[str, ...]) -> list[Any]:
         if name := self.columns.answer:
-            if name.partition(".")[0] not in fields.row and normal(name) not in fields.names:
-                return []  # a row that is only to be answered
             names = (name,)
         elif (name := fields.first(names)) not in (None, "answer", "answers"):
             names = (str(name),)

@@ -1,7 +1,6 @@
 """What `data.train` and its like name, resolved to the files that hold the rows."""
 
 import glob
-import pkgutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +11,8 @@ from vlmexp.data.folders import find_split
 from vlmexp.data.layouts import Layout
 from vlmexp.data.readers import read_rows
 from vlmexp.data.registries import Entry, read_registry
-from vlmexp.errors import VlmexpError, first_line, suggest
+from vlmexp.errors import VlmexpError, suggest
+from vlmexp.plugins import load_plugin
 
 BUILTIN = {
     "invoices": "vlmexp.data.invoices.invoice_rows",
@@ -49,15 +49,12 @@ class Source:
         kind, _, name = self.name.partition(":")
         if kind == "builtin" and name not in BUILTIN:
             raise VlmexpError(f"There is no data called '{self.name}'. {suggest(name, BUILTIN)}")
-        try:
-            return pkgutil.resolve_name(BUILTIN[name] if kind == "builtin" else name)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise VlmexpError(f"The data source '{self.name}' cannot be imported: {first_line(error)}") from error
+        return load_plugin(BUILTIN[name] if kind == "builtin" else name, "data")
 
 
 def find_sources(config: DataConfig, role: str) -> list[Source]:
     """`role` is train, val or test."""
-    given = getattr(config, role)
+    given: Any = config.train if getattr(config, role) == "auto" else getattr(config, role)
     shared = {name: getattr(config, name) for name in Reading.model_fields} | {
         "split": getattr(config, f"{role}_split")
     }

@@ -62,10 +62,14 @@ def read_data(config: DataConfig, cache: Cache | None = None, need_train: bool =
     """Faulty rows are left out and listed. What becomes of the run is decided once the tokens are checked too."""
     roles = ["train"] * (need_train or config.val == "auto") + ["val", "test"]
     found = {role: find_sources(config, role) for role in roles if getattr(config, role) not in (None, "auto")}
+    if config.val == "auto" and config.val_split and "train" in found:
+        trained = {source.files for source in found["train"]}
+        if own := [source for source in find_sources(config, "val") if source.files not in trained]:  # it has splits
+            found = {"train": found.pop("train"), "val": own, **found}
     reads = {role: [read_source(source, cache) for source in sources] for role, sources in found.items()}
     faults = list(dict.fromkeys(fault for of_role in reads.values() for read in of_role for fault in read.faults))
     splits = {role: Rows([read.table for read in of_role]) for role, of_role in reads.items()}
-    if config.val == "auto" and "train" in splits:
+    if config.val == "auto" and "train" in splits and "val" not in splits:
         train, val = hold_out(splits.pop("train"), config.val_fraction)
         splits, reads = {"train": train, "val": val, **splits}, reads | {"val": reads["train"]}
     return Data({role: rows for role, rows in splits.items() if need_train or role != "train"}, reads, faults)

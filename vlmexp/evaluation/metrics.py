@@ -1,14 +1,14 @@
 """Scores for one answer against its references. Case, runs of white space and any thinking are ignored."""
 
 import math
-import pkgutil
 import re
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
 from rapidfuzz.distance import Levenshtein
 
-from vlmexp.errors import VlmexpError, first_line, suggest
+from vlmexp.errors import VlmexpError, suggest
+from vlmexp.plugins import load_plugin
 
 Metric = Callable[[str, Sequence[str]], float]
 
@@ -73,10 +73,7 @@ def find_metrics(names: Iterable[str]) -> dict[str, Metric]:
             raise VlmexpError(f"Unknown metric '{name}'. {suggest(name, known)} Give your own as module.function.")
         if short != name and short in (*metrics, *_RECORDED):
             raise VlmexpError(f"eval.metrics: '{short}' is the name of another column. Rename the function.")
-        try:
-            metrics[short] = known.get(name) or pkgutil.resolve_name(name)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise VlmexpError(f"eval.metrics: '{name}' cannot be imported: {first_line(error)}") from error
+        metrics[short] = known.get(name) or load_plugin(name, "eval.metrics")
     return metrics
 
 

@@ -1,4 +1,4 @@
-"""Model families. The checkpoint's config decides which is used; see docs/adding-a-family.md."""
+"""Model families. The checkpoint's config decides which is used; see docs/extending.md."""
 
 import importlib
 import pkgutil
@@ -7,6 +7,7 @@ from vlmexp.checkpoint import Checkpoint
 from vlmexp.config.schema import ModelConfig
 from vlmexp.families.base import Family
 from vlmexp.families.generic import Generic
+from vlmexp.plugins import load_plugin
 
 
 def known_families() -> list[type[Family]]:
@@ -17,5 +18,7 @@ def known_families() -> list[type[Family]]:
 
 
 def open_family(checkpoint: Checkpoint, settings: ModelConfig) -> Family:
+    for name in settings.plugins:
+        load_plugin(name, "model.plugins")
     family = next((family for family in known_families() if family.recognises(checkpoint.config)), Generic)
     return family(checkpoint, settings)

@@ -41,7 +41,8 @@ class Source:
         base_path, revision = None, settings.revision
         if (run := Run(path)).config_file.is_file() and not (run.folder / "config.json").exists():
             # A base that has moved can be named anew in the run's config.yaml.
-            path, base_path = str(run.weights()), run.base(run.config())
+            path, base_path = str(run.weights()), run.base(config := run.config())
+            settings = settings.model_copy(update={"plugins": settings.plugins or config.model.plugins})
         folder = Path(path).expanduser()
         if not (folder / CONFIG_NAME).is_file():
             return cls(

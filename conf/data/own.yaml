@@ -1,0 +1,2 @@
+# Give data.train.
+train: null

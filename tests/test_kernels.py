@@ -1,0 +1,136 @@
+"""Each faster way to compute something, against the plain one."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounter
+from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+import vlmexp
+from parity import fast_step
+from random_models import TINY
+from runs import EXPOSING, assert_same_run
+from samples import error_of, family_of, relative_error, tuned_model
+from test_packing import example
+from vlmexp import flex, kernels
+from vlmexp.attention import TreeAttention
+from vlmexp.chat import ChatEncoder
+from vlmexp.checks.estimates import Estimates
+from vlmexp.config.compose import compose
+from vlmexp.data.examples import check_tokens
+from vlmexp.data.packing import pack
+from vlmexp.data.splits import read_conversations, read_data
+from vlmexp.training.memory_plan import BUDGETS, fit_to_device
+
+
+@given(st.integers(1, 3), st.integers(1, 9), st.integers(0, 9), st.booleans())
+def test_attention_by_products_equals_the_fused_kernel(groups, queries, earlier, masked):
+    torch.manual_seed(0)
+    keys = queries + earlier
+    inputs = [
+        torch.randn(2, h, n, 8, dtype=torch.float64, requires_grad=True)
+        for h, n in [(2 * groups, queries), (2, keys), (2, keys)]
+    ]
+    mask = torch.full((queries, keys), -torch.inf, dtype=torch.float64).triu(earlier + 1) if masked else None
+    outputs = (
+        kernels._by_products(*inputs, mask, 0.3, 0.0),
+        scaled_dot_product_attention(*inputs, mask, scale=0.3, enable_gqa=True),
+    )
+    weights = torch.randn_like(outputs[0])
+    for ours, theirs in zip(*([out, *torch.autograd.grad(out, inputs, weights)] for out in outputs), strict=True):
+        assert torch.allclose(ours, theirs, atol=1e-10)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_in_bfloat16_the_products_are_as_near_to_float32_as_the_fused_kernel(tiny, samples, monkeypatch, name):
+    family, rows = family_of(tiny(name)), read_conversations(str(samples))
+
+    def step(dtype):
+        _, logits, gradients = fast_step(tuned_model(family, dtype, lora=["vision", "language"]), rows)
+        return logits, torch.cat(list(gradients.values()))
+
+    exact, products = step(torch.float32), step(torch.bfloat16)
+    monkeypatch.setattr(kernels, "MOST_PAIRS", dict.fromkeys(kernels.MOST_PAIRS, 0))
+    for ours, fused, expected in zip(products, step(torch.bfloat16), exact, strict=True):
+        assert relative_error(ours, expected) < 1.5 * relative_error(fused, expected)
+
+
+def forest(family, seed, rows=12):
+    """Long enough to span several of FlexAttention's blocks."""
+    rng = np.random.default_rng(seed)
+    stems = [[*rng.integers(1, 4, rng.integers(0, 300)).tolist(), image] for image in "ab"]
+    examples = [example([*stems[row % 2], *rng.integers(1, 4, rng.integers(0, 40)).tolist()]) for row in range(rows)]
+    (batch,) = pack(examples, family, 10**6)
+    return batch
+
+
+@pytest.fixture(scope="module")
+def family(tiny):
+    return family_of(tiny("gemma3"))  # whose image tokens all see each other
+
+
+@settings(max_examples=20)
+@given(seed=st.integers(0, 999), window=st.sampled_from([None, 7, 200]))
+def test_flex_skips_only_empty_blocks_and_unmasks_only_full_ones(family, seed, window):
+    mask = flex.block_mask(forest(family, seed), window)
+    at = torch.arange(mask.shape[-1])
+    blocks = (
+        mask.mask_mod(0, 0, at[:, None], at).view(-1, flex.BLOCK, len(at) // flex.BLOCK, flex.BLOCK).transpose(1, 2)
+    )
+    for row, of_row in enumerate(blocks):
+        full = mask.full_kv_indices[0, 0, row, : mask.full_kv_num_blocks[0, 0, row]].tolist()
+        partial = mask.kv_indices[0, 0, row, : mask.kv_num_blocks[0, 0, row]].tolist()
+        assert all(of_row[column].all() for column in full) and not set(full) & set(partial)
+        assert {column for column, block in enumerate(of_row) if block.any()} <= {*full, *partial}
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("window", [None, 50])
+def test_flex_equals_the_tree_attention(family, device, window):
+    batch, on_cuda = forest(family, 0).to(torch.device(device)), device == "cuda"
+    inputs = [torch.randn(1, heads, len(batch.ids), 64, device=device, requires_grad=on_cuda) for heads in (4, 2, 2)]
+    methods = flex.FlexTreeAttention(batch, None if on_cuda else flex_attention), TreeAttention(batch)
+    outputs = [method(None, *inputs, window, scale=0.2) for method in methods]
+    assert relative_error(*outputs) < (1e-3 if on_cuda else 1e-5)
+    if on_cuda:
+        for ours, theirs in zip(*(torch.autograd.grad(out.square().sum(), inputs) for out in outputs), strict=True):
+            assert relative_error(ours, theirs) < 1e-3
+
+
+def test_flex_is_compiled_once_for_each_bucket_and_not_for_each_tree(family):
+    counter, buckets = CompileCounter(), set()
+    kernel = torch.compile(flex_attention, backend=counter, dynamic=False)
+    for seed in range(8):
+        batch = forest(family, seed)
+        buckets.add(flex.bucket(len(batch.ids)))
+        inputs = torch.randn(3, 1, 2, len(batch.ids), 16)
+        flex.FlexTreeAttention(batch, kernel)(None, *inputs, [None, 9][seed % 2], scale=0.2)
+    assert counter.frame_count == len(buckets) < 4
+
+
+def test_flex_is_refused_on_a_cpu(quick):
+    assert "needs CUDA" in error_of("train", *quick, "trainer.attention=flex")
+
+
+@pytest.mark.slow
+def test_compiling_changes_nothing(quick, tmp_path):
+    for name, setting in {"plain": "false", "compiled": "true"}.items():
+        vlmexp.train([*quick, *EXPOSING, f"trainer.compile={setting}", f"output_dir={name}"])
+    assert_same_run(tmp_path / "compiled", tmp_path / "plain")
+
+
+def test_the_budget_shrinks_with_the_device_and_checkpointing_comes_last(tiny, samples):
+    def plan(size, *overrides):
+        config = compose([f"data.train={samples}", *overrides])
+        examples = check_tokens(read_data(config.data), chat, config, None)
+        trainer = fit_to_device(Estimates(examples, torch.float32), examples.counts["train"], size, "ddp", 1).trainer
+        return trainer.micro_batch_tokens, trainer.activation_checkpointing
+
+    chat = ChatEncoder(family_of(tiny()))
+    large, medium, small = plan(10**10), plan(2 * 10**7), plan(10**6)
+    assert large == (BUDGETS[0], False) and BUDGETS[-1] < medium[0] < BUDGETS[0] and not medium[1] and small[1]
+    assert plan(10**6, "trainer.micro_batch_tokens=99", "trainer.activation_checkpointing=false") == (99, False)

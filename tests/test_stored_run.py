@@ -1,0 +1,43 @@
+"""A run that release 0.1.0 wrote, which every later one must open and resume. Never regenerate it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import vlmexp
+from runs import trained_weights
+from samples import read_csv, read_jsonl, relative_error
+from vlmexp.cli import main
+
+STORED = Path(__file__).parent / "stored"
+RESULT = json.loads((STORED / "run/result.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def copied(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    for path in (Path("run/config.yaml"), Path("run/adapter/adapter_config.json")):
+        path.write_text(path.read_text().replace("/stored", str(tmp_path)))
+
+
+def test_it_opens_scores_exports_and_compares(capsys):
+    main(["eval", "run=run", "output_dir=scores"])
+    assert json.loads(Path("scores/result.json").read_text())["metrics"] == pytest.approx(RESULT["metrics"], rel=1e-4)
+    answers = [[row["prediction"] for row in read_jsonl(Path(run, "predictions.jsonl"))] for run in ("run", "scores")]
+    assert answers[0] == answers[1]
+    main(["export", "run=run", "to=merged"])
+    main(["compare", "run"])
+    assert f"{RESULT['metrics']['val/loss']:.3f}" in capsys.readouterr().out.split("reloaded it")[1]
+
+
+def test_it_resumes_to_the_same_end():
+    Path("run/result.json").unlink()
+    for folder in ("adapter", "checkpoints/step-00000006"):
+        shutil.rmtree(f"run/{folder}")
+    result = vlmexp.train(["--config-dir", "run", "--config-name", "config"])
+    assert (result["resumed_from_step"], result["id"]) == (3, RESULT["id"])
+    for ours, theirs in zip(read_csv(Path("run/metrics.csv")), read_csv(STORED / "run/metrics.csv"), strict=True):
+        assert ours["train/loss"] == pytest.approx(theirs["train/loss"], rel=1e-4)
+    assert relative_error(trained_weights(Path("run")), trained_weights(STORED / "run")) < 1e-3
