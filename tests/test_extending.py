@@ -6,11 +6,9 @@ import sys
 from pathlib import Path
 
 CODE = """
-from vlmexp.families.native import TowerAndProjector
+from vlmexp.families.llava import Llava
 
-class Mine(TowerAndProjector):
-    model_types = ("llava",)
-
+class Mine(Llava):
     def image_text(self, image):
         return "Look: " + super().image_text(image)
 """

@@ -55,7 +55,7 @@ def test_every_command_in_the_docs_gets_as_far_as_its_work(line, monkeypatch, tm
     class Reached(BaseException):
         pass
 
-    def reach(*arguments):
+    def reach(*arguments, **options):
         raise Reached
 
     for name in ("read_data", "predict", "export", "compare", "chat", "show_cache"):
