@@ -73,6 +73,7 @@ def test_only_a_plural_column_holds_lists():
         ("Bild;Frage;Antwort\na;b;c", "no line is a header .*'Bild;Frage;Antwort'.*data.columns.question"),
         ("question,antwort\na,b", "rows.csv:2: it ends without an answer.*data.columns.answer"),
         ("question,answer\n,b", "rows.csv:2: its 'question' is empty"),
+        ("question,answer,instruction,text\n,b,c,d", "rows.csv:2: its 'question' is empty"),
         ("question,answers\na,['b' 'c']", "could be a list or one text"),
         ("question,answer\na,b\nc,é".encode("cp1252"), "rows.csv:3: this is not UTF-8"),
         (CLEAN.encode("utf-16"), "rows.csv:1: this is not UTF-8"),

@@ -1,4 +1,4 @@
-"""Hydra overrides to a validated config. This is the only module that imports Hydra."""
+"""Hydra overrides to a validated config. This is the only module of the package that imports Hydra."""
 
 import os
 import re

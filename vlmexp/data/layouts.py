@@ -110,20 +110,22 @@ class Layout:
         fields, columns = Fields(row), self.columns
         system = fields.get(columns.system) if columns.system else None
         is_mapped = columns.messages or columns.question or columns.caption
+        # An empty question is a fault, and no reason to train on some other column in its place.
+        present = None if is_mapped else next((name for name in (*QUESTIONS, *CAPTIONS) if name in fields.names), None)
         if columns.messages or (name := None if is_mapped else fields.first(CHATS)):
             chat = fields.mapped(columns.messages, "messages") if columns.messages else fields.get(str(name))
             turns, answers = self._turns(chat), self._answers(fields, QUESTIONS["question"])
             system = system or (fields.get("system") if fields.first(CHATS) == "conversations" else None)
-        elif columns.question or (name := None if is_mapped else fields.first(tuple(QUESTIONS))):
-            name = columns.question or str(name)
+        elif not is_mapped and (empty := _empty_field(fields, present)):
+            raise RowError(f"its '{empty}' is empty")
+        elif columns.question or present in QUESTIONS:
+            name = columns.question or str(present)
             turns, answers = self._question(fields, name)
             system = system or (fields.get("system") if name in QUESTIONS and name != "question" else None)
-        elif columns.caption or (name := fields.first(CAPTIONS)):
-            caption = fields.mapped(columns.caption, "caption") if columns.caption else fields.get(str(name))
+        elif columns.caption or present:
             prompt = Turn("user", self.caption_template or DEFAULT_CAPTION_TEMPLATE)
-            return Plain([prompt], _listed(caption), self._images(fields), is_caption=True)
-        elif empty := [name for name in (*CHATS, *QUESTIONS, *CAPTIONS) if name in fields.names]:
-            raise RowError(f"its '{empty[0]}' is empty")
+            caption = fields.mapped(columns.caption or str(present), "caption")
+            return Plain([prompt], _listed(caption, present == "captions"), self._images(fields), is_caption=True)
         else:
             raise RowError(
                 f"it has neither 'messages' nor 'question'; its fields are {', '.join(map(repr, row))}. "
@@ -204,6 +206,11 @@ class Layout:
         if image and images and image != images:
             raise RowError("it has both 'image' and 'images', and they differ")
         return image or images or _listed(fields.get(fields.first(self.image_names) or "image"))
+
+
+def _empty_field(fields: Fields, present: str | None) -> str | None:
+    name = present if present in QUESTIONS else next((name for name in CHATS if name in fields.names), present)
+    return name if name and fields.get(name) is None else None
 
 
 def _listed(value: Any, cell_may_be_list: bool = True) -> list[Any]:

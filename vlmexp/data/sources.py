@@ -1,6 +1,7 @@
 """What `data.train` and its like name, resolved to the files that hold the rows."""
 
 import glob
+import pkgutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -49,7 +50,7 @@ class Source:
         kind, _, name = self.name.partition(":")
         if kind == "builtin" and name not in BUILTIN:
             raise VlmexpError(f"There is no data called '{self.name}'. {suggest(name, BUILTIN)}")
-        return load_plugin(BUILTIN[name] if kind == "builtin" else name, "data")
+        return pkgutil.resolve_name(BUILTIN[name]) if kind == "builtin" else load_plugin(name, "data")
 
 
 def find_sources(config: DataConfig, role: str) -> list[Source]:

@@ -13,7 +13,7 @@ from vlmexp.console import say
 from vlmexp.errors import VlmexpError, first_line, suggest
 from vlmexp.families import known_families, open_family
 from vlmexp.families.base import Family
-from vlmexp.files import atomic, discard, read_json, write_json
+from vlmexp.files import atomic, discard, read_json, remove, write_json
 from vlmexp.runs import Run
 
 RECIPE_FILE = ".recipe.json"
@@ -49,6 +49,7 @@ def open_base(config: Config, run: Run) -> Family:
     def write_weights() -> None:
         if not any(folder.glob("model.safetensors*")):
             say(f"Building the model in {folder}")
+            remove(folder / "weights")  # from a start that was killed
             with atomic(folder / "weights") as partial:
                 partial.mkdir()
                 family.write_new_weights(recipe, config.seed, partial)

@@ -1,4 +1,4 @@
-"""Everything that can fail before step 1. Nothing is written to the run folder."""
+"""Everything that can fail before step 1. No run is begun."""
 
 from dataclasses import dataclass, replace
 from itertools import chain
