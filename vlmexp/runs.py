@@ -42,6 +42,8 @@ class Run:
 
     def config(self) -> Config:
         if not self.config_file.is_file():
+            if failure := self.failure():
+                raise VlmexpError(f"The job {self.folder} failed before it began: {failure['error']}")
             cause = "it has no config.yaml" if self.folder.exists() else "it does not exist"
             raise VlmexpError(f"{self.folder} is not a run folder: {cause}.")
         return read_config(self.config_file)

@@ -54,10 +54,10 @@ def _find_header(lines: list[str], leading_names: set[str], path: Path) -> tuple
                     candidates.append((is_single, index, -len(cells), delimiter, f"{delimiter} " in line))
     if not candidates:
         widest = max(lines[:10], key=lambda line: max(map(line.count, DELIMITERS)), default="").strip()
+        wanted = "question" if "question" in leading_names else min(leading_names)
         raise VlmexpError(
-            f"{path}: no line is a header with a column called {' or '.join(sorted(leading_names))}; it may be "
-            f"{widest!r:.200}. Name the columns with data.columns.question=... data.columns.answer=... "
-            "data.columns.image=..."
+            f"{path}: no line is a header with a column such as '{wanted}'; it may be {widest!r:.200}. "
+            "Name the columns with data.columns.question=... data.columns.answer=... data.columns.image=..."
         )
     _, index, _, delimiter, is_spaced = min(candidates)
     return index, delimiter, is_spaced
