@@ -91,7 +91,7 @@ def test_the_report_needs_no_weights(weightless, jsonl, capsys):
     report = capsys.readouterr().out
     for expected in (
         "4 rows on 2 images, 1 with none",
-        "1 images are in both train and val, so its scores may flatter the model; the first is in .*val.jsonl:2",
+        "train and val share 1 image, so the scores may flatter the model; the first is in .*val.jsonl:2",
         "image tokens +least 0, median 4, 95th percentile 4, most 4",
         r"target tokens .*\d% of all",
         "an encoded image is used 3.0 times",

@@ -43,3 +43,7 @@ def labelled(lines: Sequence[tuple[str, str]]) -> str:
 def printable(text: str) -> str:
     """Control characters, which a row's text may hold, are shown and not obeyed."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

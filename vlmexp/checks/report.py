@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from vlmexp.checks.estimates import Estimates
+from vlmexp.console import counted
 from vlmexp.data.examples import Examples
 from vlmexp.data.packing import pack
 from vlmexp.data.schedule import Schedule
@@ -23,8 +24,9 @@ def describe_data(examples: Examples, faults_shown: int | None) -> Lines:
     data, lines = examples.data, []
     for name, rows in data.splits.items():
         text_only = np.count_nonzero(rows.first_images == 0)
-        counted = f"{len(rows):,} rows on {len(rows.images):,} images" + f", {text_only:,} with none" * bool(text_only)
-        lines.append((name, counted if rows else "none: there are too few images to hold any out"))
+        size = f"{counted(len(rows), 'row')} on {counted(len(rows.images), 'image')}"
+        size += f", {text_only:,} with none" * bool(text_only)
+        lines.append((name, size if rows else "none: there are too few images to hold any out"))
         if name == "train" and not examples.config.trainer.overfit:
             lines += [("", line) for line in _sources(data)]
     for name, rows in data.held_out.items() if "train" in data.splits else ():
@@ -33,12 +35,12 @@ def describe_data(examples: Examples, faults_shown: int | None) -> Lines:
             lines.append(
                 (
                     "notice",
-                    f"{len(np.unique(images[shared])):,} images are in both train and {name}, so its scores may "
+                    f"train and {name} share {counted(len(np.unique(images[shared])), 'image')}, so the scores may "
                     f"flatter the model; the first is in {rows[int(users[shared][0])].origin}",
                 )
             )
     if data.faults:
-        lines.append(("skipped", f"{len({fault.origin for fault in data.faults}):,} faulty rows"))
+        lines.append(("skipped", counted(len({fault.origin for fault in data.faults}), "faulty row")))
         lines += [("", line) for line in list_faults(data.faults, faults_shown)]
     tokens, targets, image_tokens = examples.counts["train"]
     lines.append(("tokens per row", f"{_spread(tokens)}; the limit is {examples.chat.max_length:,}"))
@@ -67,7 +69,7 @@ def describe_costs(examples: Examples, schedule: Schedule, dtype: torch.dtype, s
         distinct = len(np.unique(np.concatenate([rows.images for rows in [trained, *data.held_out.values()]])))
         uses = sum(len(rows.image_uses[0]) for rows in data.splits.values())
         per_image = sum(counts.image_tokens.sum() for counts in examples.counts.values()) / max(uses, 1)
-        cached = f"about {_size(distinct * per_image * per_token)} on disk, for {distinct:,} images"
+        cached = f"about {_size(distinct * per_image * per_token)} on disk, for {counted(distinct, 'image')}"
 
     counts, largest = examples.counts["train"], max(batches, key=lambda batch: len(batch.ids))
     tokens = max(len(largest.ids), int(counts.tokens.max()))

@@ -53,7 +53,7 @@ def _find_header(lines: list[str], leading_names: set[str], path: Path) -> tuple
                     is_single = sum(bool(cell.strip()) for cell in cells) == 1
                     candidates.append((is_single, index, -len(cells), delimiter, f"{delimiter} " in line))
     if not candidates:
-        widest = max(lines[:10], key=lambda line: max(map(line.count, DELIMITERS)), default="").strip()
+        widest = max(lines, key=lambda line: min(2, max(map(line.count, DELIMITERS))), default="").strip()
         wanted = "question" if "question" in leading_names else min(leading_names)
         raise VlmexpError(
             f"{path}: no line is a header with a column such as '{wanted}'; it may be {widest!r:.200}. "
