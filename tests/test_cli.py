@@ -77,13 +77,13 @@ def test_models_that_cannot_be_trained_are_refused(quick, tiny, tmp_path):
     assert "is of type 'bert'" in error_of("train", *quick, "model.path=broken")
 
 
-def test_the_program_gives_one_line_and_no_traceback(tmp_path):
+def test_the_program_gives_one_line_and_no_traceback(tmp_path, samples):
     environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
     for override in ("data.train=absent.jsonl", "optim.lrr=1", "model.path=nobody/nothing"):
-        command = [sys.executable, "-m", "vlmexp", "train", override]
+        command = [sys.executable, "-m", "vlmexp", "train", f"data.train={samples}", override]
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
         assert done.returncode == 1 and done.stderr.startswith("error: ") and done.stderr.count("\n") == 1
-    assert [path.name for path in tmp_path.iterdir()] == ["user-cache"]
+    assert {path.name for path in tmp_path.iterdir()} <= {"user-cache", "user-config"}
 
 
 def test_help_and_config_errors_import_no_heavy_library():

@@ -1,6 +1,7 @@
 """The command line. Imports are deferred, so that help and mistakes are answered at once."""
 
 import io
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -194,6 +195,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(stop.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # as under `| head`; Python would fail again when it flushes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
 
 
 def _split(arguments: list[str], *names: str) -> tuple[dict[str, list[str]], list[str]]:

@@ -14,6 +14,7 @@ TOWER_ON_CPU = "vlmexp_tower"
 # PyTorch's fused CPU kernel gains nothing from bfloat16, and plain products are 2 to 4 times as fast. They hold all
 # the scores of a head, so they are used only up to these many pairs of query and key.
 MOST_PAIRS = {"with gradients": 1024**2, "without": 4096**2}
+FEWEST_QUERIES = 16  # for a step of generation the fused kernel is the faster
 SCORES_AT_A_TIME = 2**21
 
 
@@ -37,7 +38,8 @@ def attend(
 
 def _products_are_faster(query: Tensor, key: Tensor) -> bool:
     most = MOST_PAIRS["with gradients" if query.requires_grad or key.requires_grad else "without"]
-    return query.device.type == "cpu" and query.dtype == torch.bfloat16 and query.shape[2] * key.shape[2] <= most
+    fits = query.shape[2] >= FEWEST_QUERIES and query.shape[2] * key.shape[2] <= most
+    return fits and query.device.type == "cpu" and query.dtype == torch.bfloat16
 
 
 def _by_products(

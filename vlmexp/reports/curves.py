@@ -36,5 +36,6 @@ def curves(comparison: Comparison) -> Figure:
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-    figure.axes[0].legend(frameon=False, fontsize=8, ncols=1 + len(comparison.entries) // 6)
+    lines, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(lines, labels, loc="outside right upper", frameon=False, fontsize=8, ncols=1 + len(lines) // 12)
     return figure
