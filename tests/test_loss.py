@@ -24,3 +24,16 @@ def test_logits_kept_for_the_backward_pass_are_bounded(monkeypatch):
     torch.testing.assert_close(losses, expected)
     gradients = [torch.autograd.grad(each.mean(), [hidden, head.weight]) for each in (losses, expected)]
     torch.testing.assert_close(*gradients)
+
+
+def test_half_precision_logits_give_the_loss_and_gradient_of_pytorch():
+    torch.manual_seed(0)
+    logits, targets, weights = (
+        (torch.randn(9, 500) * 8).bfloat16().requires_grad_(),
+        torch.randint(500, (9,)),
+        torch.rand(9),
+    )
+    ours = loss.target_losses(lambda states: states, logits, targets, 2)
+    theirs = torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(losses, logits, weights)[0] for losses in (ours, theirs)))

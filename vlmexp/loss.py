@@ -40,7 +40,9 @@ def target_losses(head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Ten
     """The loss [N] of each target [N], given the hidden state [N, D] that predicts it."""
 
     def losses(hidden: Tensor, targets: Tensor) -> Tensor:
-        return _CrossEntropy.apply(head(hidden), targets)
+        if (logits := head(hidden)).dtype == torch.float32:  # rounded as the plain path is, to be compared with it
+            return torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+        return _CrossEntropy.apply(logits, targets)
 
     *earlier, last = zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
     # The backward pass starts with the last chunk, so only the earlier ones drop their logits and recompute them.
