@@ -76,7 +76,8 @@ def run_peer(task: Task, workers: list[int]) -> tuple[Measurement, Tuning]:
     if task.workload.generates:
         return alone(run_generate, task), Tuning(workers[0])
     tunings = [Tuning(count) for count in workers]
-    tunings += [Tuning(workers[0], padding_free=True)] * task.workload.text_only  # which TRL refuses with images
+    if task.workload.text_only:  # TRL refuses this with images
+        tunings.append(Tuning(workers[0], padding_free=True))
     return min(((alone(run_trl, task, tuning), tuning) for tuning in tunings), key=lambda trial: trial[0].seconds)
 
 
@@ -116,6 +117,7 @@ def report(results: list[dict[str, Any]], model: str, peak_tflops: float | None)
     for row in results:
         both = [Measurement(**row[side]) for side in ("peer", "vlmexp")]
         rate = both[1].flops / both[1].seconds / 1e12
+        share = f" ({rate / peak_tflops:.0%})" if peak_tflops else ""
         lines.append(
             [
                 row["workload"],
@@ -126,7 +128,7 @@ def report(results: list[dict[str, Any]], model: str, peak_tflops: float | None)
                 " / ".join(f"{one.whole_seconds:.0f}" for one in both),
                 " / ".join(f"{one.peak_bytes / 1e9:.1f}" for one in both),
                 " / ".join(f"{fmean(one.losses):.2f}" for one in both if both[1].losses),
-                (f"{rate:.2f}" + (f" ({rate / peak_tflops:.0%})" if peak_tflops else "")) * bool(rate),
+                f"{rate:.2f}{share}" if rate else "",
             ]
         )
     print(table(lines))

@@ -50,7 +50,7 @@ def check(overrides: list[str]) -> tuple[float, float]:
     from vlmexp.checks import report  # noqa: F401
     from vlmexp.config.compose import compose
     from vlmexp.hardware import peak_memory
-    from vlmexp.training import setup  # noqa: F401
+    from vlmexp.training import plan  # noqa: F401
 
     start = time.perf_counter()
     commands.check(compose(overrides), take_step=False)

@@ -24,7 +24,7 @@ class Task:
 
     @property
     def processor(self) -> dict[str, Any]:
-        from vlmexp.checkpoint import Checkpoint
+        from vlmexp.pretrained import Checkpoint
 
         files = map(Checkpoint.open(self.model).side_file, ("preprocessor_config.json", "processor_config.json"))
         stored = json.dumps(list(files))
@@ -32,7 +32,7 @@ class Task:
 
     @property
     def parts(self) -> list[str]:
-        return ["language", *["vision"] * self.workload.trains_tower]
+        return ["language", "vision"] if self.workload.trains_tower else ["language"]
 
     def chats(self) -> list[list[dict[str, Any]]]:
         chats = []
@@ -116,11 +116,11 @@ def _flops(task: Task, result: dict[str, Any], targets: int) -> float:
     from vlmexp.config.compose import compose
     from vlmexp.data.splits import read_data
     from vlmexp.runs import Run
-    from vlmexp.training.callbacks import Stopwatch
-    from vlmexp.training.setup import check_data
+    from vlmexp.training.clock import Stopwatch
+    from vlmexp.training.plan import make_plan
 
     config = compose(overrides(task))
-    examples = check_data(config, read_data(config.data), Run(task.folder / "run"), "single_device", Stopwatch())
+    examples = make_plan(config, read_data(config.data), Run.of(config), "single_device", Stopwatch()).examples
     estimates, rows = Estimates(examples, torch.float32), examples.data.train
     family, net = estimates.family, estimates.net
     tower, decoder = (

@@ -97,9 +97,9 @@ def _family(model: str, processor: dict[str, Any]) -> Any:
 
     libraries.settle()
 
-    from vlmexp.checkpoint import Checkpoint
     from vlmexp.config.schema import ModelConfig
     from vlmexp.families import open_family
+    from vlmexp.pretrained import Checkpoint
 
     return open_family(Checkpoint.open(model), ModelConfig(processor=processor))
 

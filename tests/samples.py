@@ -11,10 +11,10 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from vlmexp import libraries
-from vlmexp.checkpoint import Checkpoint
 from vlmexp.cli import main
 from vlmexp.config.schema import Config, ModelConfig
 from vlmexp.families import open_family
+from vlmexp.pretrained import Checkpoint
 from vlmexp.tuning.assembly import assemble
 
 SIZES = {"wide": (70, 30), "tall": (28, 61), "square": (40, 40), "twin": (40, 40)}

@@ -210,3 +210,17 @@ def test_the_real_step_on_two_ranks_equals_that_of_one(quick, capfd, strategy):
         main(["check", *quick, "tuning.full=connector", *execution])
         found += re.findall("real step +(loss .*)", capfd.readouterr().err)
     assert len(found) == 2 and found[0] == found[1]
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [("eval.by=knid", "Did you mean 'kind'"), ("init_from=nowhere", "nowhere is not a run folder")],
+)
+def test_a_check_without_weights_covers_evaluation_and_warm_starts(quick, setting, message):
+    assert message in error_of("check", *quick, setting, "step=false")
+
+
+def test_skipping_is_not_offered_when_it_would_leave_nothing(quick, jsonl):
+    rows = [{"scan": "wide.png", "question": f"{number}?", "answer": "!"} for number in range(8)]
+    message = error_of("check", *quick, f"data.train={jsonl(rows)}", "data.val=null", "step=false")
+    assert message.count("'scan' looks like one") == 1 and "(likewise 2-8)" in message and "on_fault" not in message

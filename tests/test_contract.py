@@ -11,7 +11,8 @@ from parity import assert_same_step, fast_step, plain_step
 from plain import as_chat, plain_for
 from random_models import TINY
 from samples import family_of, relative_error, tensor_layout, tuned_model
-from vlmexp import attention, loss
+from vlmexp import loss
+from vlmexp.attention import tree
 from vlmexp.cache import Cache
 from vlmexp.chat import ChatEncoder
 from vlmexp.cli import main
@@ -94,7 +95,7 @@ def test_every_weight_that_is_set_to_train_gets_a_gradient(tiny, conversations, 
 @pytest.mark.parametrize("call_cost", [0, 10**9])
 def test_attention_blocks_and_loss_chunks_change_nothing(tiny, conversations, monkeypatch, name, call_cost):
     model = tuned_model(family_of(tiny(name)), **TUNINGS["full"])
-    monkeypatch.setitem(attention.CALL_COST, "cpu", call_cost)
+    monkeypatch.setitem(tree.CALL_COST, "cpu", call_cost)
     monkeypatch.setattr(loss, "MAX_LOGITS", 7 * model.family.vocab_size)
     assert_same_step(fast_step(model, conversations), plain_step(plain_for(tiny(name)), model, conversations))
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
 
@@ -22,6 +24,7 @@ from vlmexp.cli import main
 from vlmexp.data.splits import read_conversations
 from vlmexp.files import edit_json
 from vlmexp.weights import export
+from vlmexp.weights.rounding import narrowed
 
 REFERENCE = Path(__file__).parent / "reference"
 SMALL_IMAGES = {"ovis2_5": "min_pixels=4096", "ovis2": "max_partition=2", "ovis_siglip": "max_partition=2"}
@@ -95,7 +98,7 @@ def test_pickled_shards_are_read_without_executing_them(train, samples, tmp_path
 
     torch.save({"weight": Hostile()}, base / "pytorch_model-00001-of-00002.bin")
     assert "were not executed" in error_of("train", *quick, f"model.path={base}")
-    assert "were not executed" in error_of("export", "run=run", "to=again")
+    assert "have changed since" in error_of("export", "run=run", "to=again")
     assert not (tmp_path / "executed").exists()
 
 
@@ -140,9 +143,71 @@ def test_a_half_precision_base_is_merged_in_float32_and_stored_as_it_was(train, 
     assert torch.equal(tensors_of(tmp_path / "merged")[f"{path}.weight"], expected)
 
 
+@pytest.mark.parametrize("tuning", ["tuning=lora", "tuning=dora", "tuning.full=[connector]", "tuning=full"])
+def test_a_slight_training_is_not_rounded_away(train, samples, tmp_path, tuning):
+    base = random_models.build("idefics3", tmp_path / "base", torch.bfloat16)
+    train(base, tuning, "optim.lr=4e-5")
+    main(["export", "run=run", "to=merged"])
+    main(["export", "run=run", "to=again"])
+    assert tensor_layout(tmp_path / "merged") == tensor_layout(base)
+    torch.testing.assert_close(tensors_of(tmp_path / "merged"), tensors_of(tmp_path / "again"), rtol=0, atol=0)
+    before = logits_of(base, samples)
+    effect, exported = (logits_of(path, samples) - before for path in ("run", "merged"))
+    # So narrow a model averages little of the noise out. With the nearest values this is about 0.2.
+    assert (exported * effect).sum() / effect.square().sum() == pytest.approx(1, abs=0.4)
+
+
+@given(st.sampled_from([torch.bfloat16, torch.float16]), st.floats(-2, 2), st.integers(0, 1000))
+def test_narrowing_keeps_the_change_and_stays_within_a_step(dtype, size, seed):
+    generator = torch.Generator().manual_seed(seed)
+    base = torch.randn(400_000, generator=generator).to(dtype).float()
+    change = torch.randn(400_000, generator=generator) * 10**size * torch.finfo(dtype).eps
+    narrow = narrowed(base + change, base, dtype, str(seed))
+    below, above = (torch.nextafter(narrow, torch.tensor(way, dtype=dtype)) for way in (-torch.inf, torch.inf))
+    assert ((below < base + change) & (base + change < above)).all()
+    assert ((narrow - base) * change).sum() / change.square().sum() == pytest.approx(1, abs=0.05)
+
+
+def test_a_weight_that_does_not_come_back_is_noticed_in_a_base_of_mixed_dtypes(train, tmp_path, monkeypatch):
+    base = random_models.build("idefics3", tmp_path / "base", torch.bfloat16)
+    weights = {name: t.float() if "norm" in name else t.clone() for name, t in tensors_of(base).items()}
+    save_file(weights, base / "model.safetensors", metadata={"format": "pt"})
+    train(base, "optim.lr=1e-5")
+    main(["export", "run=run", "to=merged"])
+    assert tensor_layout(tmp_path / "merged") == tensor_layout(base)
+    write = export.write_checkpoint
+
+    def lose_them(stored, updates, *rest):
+        write(stored, {name: lambda name=name: (updates[name](), stored.loaded[name])[1] for name in updates}, *rest)
+
+    monkeypatch.setattr(export, "write_checkpoint", lose_them)
+    assert "does not reload with its new" in error_of("export", "run=run", "to=lost")
+
+
+def test_a_run_is_refused_a_base_that_was_overwritten_and_follows_one_that_moved(tiny, train, quick, tmp_path):
+    base = shutil.copytree(tiny(), tmp_path / "base")
+    train(base)
+    shutil.copytree(base, tmp_path / "moved")
+    weights = {name: t + 0.01 if "connector" in name else t.clone() for name, t in tensors_of(base).items()}
+    save_file(weights, base / "model.safetensors", metadata={"format": "pt"})
+    same = ["train", *quick, f"model.path={base}", "data.val=null"]
+    for command in (
+        [*same, "output_dir=run"],
+        [*same, "init_from=run"],
+        ["export", "run=run", "to=merged"],
+        ["predict", "run=run", "prompt=?"],
+        ["predict", "model.path=run/adapter", "prompt=?"],
+    ):
+        assert f"The weights in {base} have changed since the run" in error_of(*command)
+    config = tmp_path / "run/config.yaml"
+    config.write_text(config.read_text().replace(str(base), str(tmp_path / "moved")))
+    main(["export", "run=run", "to=merged"])
+    assert (tmp_path / "merged/config.json").exists()
+
+
 def test_a_wrong_merge_fails_and_leaves_nothing(tiny, train, tmp_path, monkeypatch):
     train(tiny())
-    monkeypatch.setattr(export, "_merged", lambda layer: layer.get_base_layer().weight)
+    monkeypatch.setattr(export, "_merged", lambda layer, *_: layer.get_base_layer().weight)
     assert "does not match the trained one" in error_of("export", "run=run", "to=out/merged")
     assert list((tmp_path / "out").iterdir()) == []
 

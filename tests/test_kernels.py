@@ -15,8 +15,8 @@ from random_models import TINY
 from runs import EXPOSING, assert_same_run
 from samples import error_of, family_of, relative_error, tuned_model
 from test_packing import example
-from vlmexp import flex, kernels
-from vlmexp.attention import TreeAttention
+from vlmexp.attention import flex, kernels
+from vlmexp.attention.tree import TreeAttention
 from vlmexp.chat import ChatEncoder
 from vlmexp.checks.estimates import Estimates
 from vlmexp.config.compose import compose

@@ -25,8 +25,8 @@ from vlmexp.families.new import open_base
 from vlmexp.families.ovis.modeling import TAKE_TREES
 from vlmexp.runs import Run
 from vlmexp.training import job
-from vlmexp.training.optim import make_optimizer
 from vlmexp.tuning.assembly import assemble
+from vlmexp.tuning.optim import make_optimizer
 
 STAGE_1 = ["visual_tokenizer.backbone.layer.-1", "visual_tokenizer.head", "vte"]
 HELLO = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi there"}]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
 from samples import family_of
-from vlmexp import attention
+from vlmexp.attention import tree
 from vlmexp.batch import Example
 from vlmexp.data.packing import OVERSIZE_ALLOWANCE, pack
 from vlmexp.images import ImageRef
@@ -77,8 +77,8 @@ def test_tree_attention_equals_attention_on_each_row(family, examples, call_cost
     (batch,) = pack(examples, family, 10**6)
     query, key, value = (torch.randn(1, heads, len(batch.ids), 4) for heads in (4, 2, 2))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(attention.CALL_COST, "cpu", call_cost)
-        output = attention.TreeAttention(batch)(None, query, key, value, window)
+        patch.setitem(tree.CALL_COST, "cpu", call_cost)
+        output = tree.TreeAttention(batch)(None, query, key, value, window)
     for path in batch.paths:
         mask = torch.ones(len(path), len(path), dtype=torch.bool).tril().triu(1 - (window or len(path)))
         alone = scaled_dot_product_attention(*(t[:, :, path] for t in (query, key, value)), mask, enable_gqa=True)
@@ -87,5 +87,5 @@ def test_tree_attention_equals_attention_on_each_row(family, examples, call_cost
 
 def test_a_shared_opening_does_not_make_attention_quadratic_in_the_batch(family):
     (batch,) = pack([example([3] * 40 + [str(n)] * 20) for n in range(30)], family, 10**6)
-    blocks = attention.split_blocks(batch.subtree_end, batch.depth, attention.CALL_COST["cpu"])
+    blocks = tree.split_blocks(batch.subtree_end, batch.depth, tree.CALL_COST["cpu"])
     assert sum(len(block.queries) * len(block.keys) for block in blocks) < len(batch.ids) ** 2 / 15

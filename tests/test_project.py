@@ -75,8 +75,8 @@ def test_a_missing_extra_names_its_install_command(quick, monkeypatch):
         "tensorboard": "logger=tensorboard",
     }
     for extra, setting in needs.items():
-        assert f"pip install '.[{extra}]'" in error_of("train", *quick, setting)
-    assert "pip install '.[web]'" in error_of("chat", f"run={stored}")
+        assert f"pip install 'vlmexp[{extra}]'" in error_of("train", *quick, setting)
+    assert "pip install 'vlmexp[web]'" in error_of("chat", f"run={stored}")
 
 
 def test_links_between_pages_resolve():

@@ -14,7 +14,7 @@ from vlmexp.data.schedule import Schedule
 from vlmexp.data.splits import Data, hold_out
 from vlmexp.data.table import Rows, Table, TableWriter
 from vlmexp.images import ImageRef
-from vlmexp.training.optim import rate_factor
+from vlmexp.tuning.optim import rate_factor
 
 
 def rows(images_per_row):

@@ -17,13 +17,13 @@ from jinja2 import TemplateError
 from tokenizers import Encoding, Tokenizer, normalizers
 
 from vlmexp.batch import Example
-from vlmexp.checkpoint import SIDE_FILES
 from vlmexp.config.data import DataConfig
 from vlmexp.conversation import Conversation, Message
 from vlmexp.errors import DataError, Fault, RowError, VlmexpError, first_line
 from vlmexp.families.base import Family
 from vlmexp.files import code_hash, content_hash
 from vlmexp.images import ImageRef
+from vlmexp.pretrained import SIDE_FILES
 
 # A Unicode noncharacter. It is put inside any special token that a user's text spells, so that the tokenizer does not
 # recognise it, and the normalizer then takes it out again.
@@ -239,9 +239,8 @@ class ChatEncoder:
     def _fault(self, example: Example) -> str | None:
         if len(example) > self.max_length:
             return f"it takes {len(example)} tokens, and the limit is {self.max_length} (data.max_length)"
-        if (
-            highest := int(example.tokens[example.tokens != self.family.image_token_id].max(initial=0))
-        ) >= self.family.vocab_size:
+        highest = int(example.tokens[example.tokens != self.family.image_token_id].max(initial=0))
+        if highest >= self.family.vocab_size:
             token = self.tokenizer.convert_ids_to_tokens(highest)
             return f"token {token!r} has id {highest}, but the embedding table has only {self.family.vocab_size} rows"
         return None

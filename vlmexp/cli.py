@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vlmexp.errors import Interrupted, VlmexpError, suggest
+from vlmexp.errors import Interrupted, VlmexpError, did_you_mean, suggest
 
 if TYPE_CHECKING:
     from vlmexp.config.schema import Config
@@ -67,9 +67,7 @@ def predict(arguments: list[str]) -> None:
     vlmexp predict model=smolvlm image=PATH prompt=TEXT
     """
     from vlmexp import commands
-    from vlmexp.data.image_fields import ImageOpener
-    from vlmexp.data.layouts import Layout
-    from vlmexp.data.rows import parse_row
+    from vlmexp.data.rows import parse_given
     from vlmexp.data.splits import data_cache, read_conversations
     from vlmexp.files import json_lines, write_text
 
@@ -83,9 +81,8 @@ def predict(arguments: list[str]) -> None:
     if "file" in own:
         conversations = read_conversations(own["file"][-1], config.data, data_cache(config), need_answer=False)
     else:
-        layout = Layout(instruction=config.data.instruction)
         row = {"question": own["prompt"][-1], "images": own.get("image")}
-        conversations = [parse_row(row, "the prompt", ImageOpener(Path.cwd()), False, layout)]
+        conversations = [parse_given(row, "the prompt", instruction=config.data.instruction)]
     records = commands.predict(config, run, conversations)
     if target:
         write_text(target, json_lines(records))
@@ -212,7 +209,7 @@ def _split(arguments: list[str], *names: str) -> tuple[dict[str, list[str]], lis
             overrides.append(argument)
         elif name in names:
             own.setdefault(name, []).append(plain_value(value))
-        elif (hint := suggest(name, names)).startswith("Did") and "." not in name:
+        elif (hint := did_you_mean(name, names)) and "." not in name:
             raise VlmexpError(f"Unknown argument '{name}'. {hint}")
         else:
             overrides.append(argument)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlmexp.cache import Cache
-from vlmexp.config.identity import run_name
 from vlmexp.config.schema import Config
 from vlmexp.console import labelled, say, table
 from vlmexp.conversation import Conversation
@@ -35,24 +34,25 @@ def train(config: Config) -> dict[str, Any]:
 def check(config: Config, take_step: bool) -> None:
     """All that `train` does before step 1, as a report. It makes no run."""
     config = _placed(config)
-    data, run = read_data(config.data, data_cache(config)), Run(str(config.output_dir))
+    data, run = read_data(config.data, data_cache(config)), Run.of(config)
 
     from vlmexp.checks.report import describe_costs, describe_data
     from vlmexp.hardware import pick_dtype, planned_devices
-    from vlmexp.training.callbacks import Stopwatch
-    from vlmexp.training.setup import check_data
+    from vlmexp.training.clock import Stopwatch
+    from vlmexp.training.plan import make_plan
 
     placement = Placement.detect()
     device, count = planned_devices(config.trainer.accelerator, config.trainer.devices)
-    name = strategy_name(config, count := placement.world_size if placement else count)
+    count = placement.world_size if placement else count
+    name = strategy_name(config, count)
     try:
-        examples = check_data(config, data, run, name, Stopwatch())
+        plan = make_plan(config, data, run, name, Stopwatch())
     except DataError as error:
         raise DataError(error.faults, error.advice, shown=None) from None
     run.check_is_for(config, data.fingerprint)
-    costs = describe_costs(examples, examples.schedule(), pick_dtype(config.model.dtype, device), name, count)
+    costs = describe_costs(plan.examples, plan.schedule, pick_dtype(config.model.dtype, device), name, count)
     if is_first_rank():
-        print(labelled([*describe_data(examples, None), *costs]), flush=True)
+        print(labelled([*describe_data(plan.examples, None), *costs]), flush=True)
     if take_step:
         train_here(config, may_launch=True, only_check=True)
     if is_first_rank():
@@ -61,12 +61,10 @@ def check(config: Config, take_step: bool) -> None:
 
 def check_settings(config: Config) -> None:
     """What can be told from the settings alone."""
-    for key, value in (
-        ("data.train", config.data.train),
-        ("model.path", config.model.path or config.model.new or None),
-    ):
-        if value in (None, "auto"):
-            raise VlmexpError(f"{key} is not set.")
+    if config.data.train in (None, "auto"):
+        raise VlmexpError("data.train is not set.")
+    if not config.model.path and not config.model.new:
+        raise VlmexpError("model.path is not set.")
     if config.model.path and config.model.new:
         raise VlmexpError("Give either model.path or the parts of a new model (model=ovis_new), not both.")
     if (config.eval.patience or config.eval.use_best) and config.data.val is None:
@@ -79,7 +77,7 @@ def check_settings(config: Config) -> None:
 
 def is_finished(config: Config) -> bool:
     """It is an error if the run's folder holds other work."""
-    run = Run(str(config.output_dir))
+    run = Run.of(config)
     run.check_is_for(config, read_data(config.data, data_cache(config)).fingerprint)
     return run.result() is not None
 
@@ -87,15 +85,14 @@ def is_finished(config: Config) -> bool:
 def _placed(config: Config) -> Config:
     """With its run folder settled."""
     check_settings(config)
-    folder = Path(config.output_dir or Path("outputs") / run_name(config)).absolute()
-    return config.model_copy(update={"output_dir": str(folder)})
+    return config.model_copy(update={"output_dir": str(Run.of(config).folder)})
 
 
 def train_here(config: Config, may_launch: bool = False, only_check: bool = False) -> dict[str, Any]:
     """As one rank of a run. With `may_launch`, a process that no launcher started starts the ranks if need be."""
     start = time.perf_counter()
     data = read_data(config.data, data_cache(config))
-    run = Run(str(config.output_dir))
+    run = Run.of(config)
     if not data.faults or config.data.on_fault == "skip":  # otherwise they are raised, with those of the tokens
         run.check_is_for(config, data.fingerprint)
         if not only_check and (result := run.result()):
@@ -110,11 +107,8 @@ def train_here(config: Config, may_launch: bool = False, only_check: bool = Fals
         raise VlmexpError(
             "trainer.num_nodes is for hydra/launcher=submitit_slurm. Otherwise start with torchrun or srun."
         )
-    if (
-        may_launch
-        and not placement
-        and (count := count_devices(config.trainer.accelerator, config.trainer.devices)) > 1
-    ):
+    count = count_devices(config.trainer.accelerator, config.trainer.devices) if may_launch and not placement else 1
+    if count > 1:
         from vlmexp.distributed.launch import run_ranks
 
         run_ranks(config, count, only_check)
@@ -249,15 +243,14 @@ def _find_model(config: Config, run: Run | None) -> "Source":
     from vlmexp.weights.loading import Source
 
     if not run and config.model.path is None:
-        raise VlmexpError("model.path is not set." + " A new model must be trained first." * bool(config.model.new))
+        raise VlmexpError("A new model must be trained first." if config.model.new else "model.path is not set.")
     quantization = config.quantization if run or config.quantization.method != "none" else None
     return Source.find(str(run.folder if run else config.model.path), config.model, quantization)
 
 
 def _open(source: "Source", config: Config) -> "VLM":
-    from vlmexp.features.source import FeatureSource
+    from vlmexp.features.source import FeatureSource, feature_cache
     from vlmexp.inference import VLM
 
     model = source.load_for_inference(config.model.dtype, config.trainer.accelerator)
-    cache = Cache(config.cache.dir, config.cache.max_gb) if config.reuse.features else None
-    return VLM(model, config, FeatureSource(model, cache))
+    return VLM(model, config, FeatureSource(model, feature_cache(config)))

@@ -1,5 +1,7 @@
 """Errors that are the user's to fix. The command line prints them without a traceback."""
 
+import shlex
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -7,7 +9,7 @@ from textwrap import shorten
 from typing import NamedTuple
 
 FAULTS_SHOWN = 50
-ALIKE_LISTED = 20  # more rows than this with one cause share a line
+ALIKE_LISTED = 5  # more rows than this with one cause share a line
 
 
 class VlmexpError(Exception):
@@ -47,9 +49,8 @@ class DataError(VlmexpError):
 
     def __str__(self) -> str:
         lines = list_faults(self.faults, self.shown)
-        listed = (
-            lines[0] if len(self.faults) == 1 else "\n  ".join([f"{len(self.faults):,} faults in the data:", *lines])
-        )
+        heading = [f"{len(self.faults):,} faults in the data:"] if len(self.faults) > 1 else []
+        listed = "\n  ".join([*heading, *lines])
         return f"{listed}\n{self.advice}".rstrip()
 
 
@@ -66,13 +67,8 @@ def list_faults(faults: Sequence[Fault], shown: int | None) -> list[str]:
             lines += [(file, number, f"{origin}: {cause}") for number, origin in rows]
         else:
             others = _ranges([number for number, _ in rows[1:]])
-            lines.append(
-                (
-                    file,
-                    rows[0][0],
-                    f"{rows[0][1]}: {cause} (likewise {others if shown is None else shorten(others, 80)})",
-                )
-            )
+            others = others if shown is None else shorten(others, 80)
+            lines.append((file, rows[0][0], f"{rows[0][1]}: {cause} (likewise {others})"))
     texts = [text for *_, text in sorted(lines)]
     if shown is not None and len(texts) > shown:
         texts[shown:] = [f"... and {len(texts) - shown:,} more, which `vlmexp check` lists"]
@@ -85,12 +81,16 @@ def _ranges(numbers: list[int]) -> str:
     return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
 
 
+def did_you_mean(word: object, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to a mistyped word. It is empty if none is near."""
+    nearest = get_close_matches(str(word), list(choices), n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else ""
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to a mistyped word, or all of them."""
+    """Likewise, or one that offers them all."""
     choices = list(choices)
-    if nearest := get_close_matches(str(word), choices, n=1):
-        return f"Did you mean '{nearest[0]}'?"
-    return f"Choose from: {', '.join(choices)}."
+    return did_you_mean(word, choices) or f"Choose from: {', '.join(choices)}."
 
 
 def first_line(error: BaseException) -> str:
@@ -98,4 +98,6 @@ def first_line(error: BaseException) -> str:
 
 
 def needs_extra(what: str, extra: str) -> VlmexpError:
-    return VlmexpError(f"{what} needs vlmexp's `{extra}` extra. In its checkout, run: pip install '.[{extra}]'")
+    """pip keeps the vlmexp that is installed, wherever that came from, and adds what the extra needs."""
+    command = shlex.join([sys.executable, "-m", "pip", "install", f"vlmexp[{extra}]"])
+    return VlmexpError(f"{what} needs vlmexp's `{extra}` extra. Install it with: {command}")

@@ -78,6 +78,10 @@ def peak_memory(device: torch.device) -> dict[str, int]:
     return peak
 
 
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    return tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
+
+
 def pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor
 

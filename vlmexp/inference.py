@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,9 +12,8 @@ from vlmexp.chat import ChatEncoder
 from vlmexp.config.schema import Config
 from vlmexp.console import progress
 from vlmexp.conversation import Conversation
-from vlmexp.data.image_fields import ImageOpener
 from vlmexp.data.packing import pack
-from vlmexp.data.rows import parse_row
+from vlmexp.data.rows import parse_given
 from vlmexp.distributed.balance import balance
 from vlmexp.evaluation.generation import generate
 from vlmexp.features.source import FeatureSource, Fetched
@@ -164,5 +162,4 @@ class VLM:
 
     @staticmethod
     def _conversations(chats: Sequence[Messages], need_answer: bool) -> list[Conversation]:
-        open_image = ImageOpener(Path.cwd())
-        return [parse_row({"messages": list(chat)}, "messages", open_image, need_answer) for chat in chats]
+        return [parse_given({"messages": list(chat)}, "messages", need_answer) for chat in chats]

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from vlmexp.attention import Attention, TreeAttention, decoder_arguments
+from vlmexp.attention.tree import Attention, TreeAttention, decoder_arguments
 from vlmexp.batch import Batch, Tensors
 from vlmexp.families.base import Family, Stage
 from vlmexp.features.frozen import FrozenStages, by_shape, run_stages

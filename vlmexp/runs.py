@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import platform
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,10 +13,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from vlmexp.config.compose import read_config, to_yaml
-from vlmexp.config.identity import differences
+from vlmexp.config.identity import differences, run_name
 from vlmexp.config.schema import Config
 from vlmexp.errors import Fault, VlmexpError
 from vlmexp.files import PARTIAL_SUFFIX, json_lines, read_json, remove, write_json, write_text
+from vlmexp.pretrained import weights_fingerprint
 
 FORMAT_VERSION = 1
 PACKAGES = ("vlmexp", "torch", "torchvision", "transformers", "peft", "lightning", "tokenizers", "pillow")
@@ -34,6 +36,10 @@ class Run:
         self.checkpoints = self.folder / "checkpoints"
         self.adapter = self.folder / "adapter"
         self.model = self.folder / "model"
+
+    @classmethod
+    def of(cls, config: Config) -> "Run":
+        return cls(config.output_dir or Path("outputs") / run_name(config))
 
     def exists(self) -> bool:
         """As a training run, a job that failed before it began, or an evaluation."""
@@ -54,10 +60,18 @@ class Run:
     def result(self) -> dict[str, Any] | None:
         return read_versioned(self.result_file) if self.result_file.exists() else None
 
+    def predictions(self) -> list[dict[str, Any]]:
+        try:
+            return list(map(json.loads, self.predictions_file.read_bytes().splitlines()))
+        except ValueError as error:
+            raise VlmexpError(f"{self.predictions_file} is damaged: {error}") from error
+
+    def saved_checkpoints(self) -> list[Path]:
+        return sorted(self.checkpoints.glob("step-" + "[0-9]" * 8))
+
     def failure(self) -> dict[str, Any] | None:
-        return (
-            read_versioned(self.failure_file) if self.failure_file.exists() and not self.result_file.exists() else None
-        )
+        has_failed = self.failure_file.exists() and not self.result_file.exists()
+        return read_versioned(self.failure_file) if has_failed else None
 
     def record_failure(self, config: Config, error: str) -> None:
         """The first is kept: other ranks fail too once they lose a peer."""
@@ -76,6 +90,15 @@ class Run:
                 return folder
         raise VlmexpError(f"The run {self.folder} has no adapter or model yet. Repeat its command to finish it.")
 
+    def check_base(self, path: str | None) -> None:
+        """What was trained fits only the weights that it was trained on."""
+        recorded = self.inputs().get("model_fingerprint")
+        if recorded and weights_fingerprint(path) not in (None, recorded):
+            raise VlmexpError(
+                f"The weights in {path} have changed since the run {self.folder} began. Put the earlier "
+                "ones back, or give their folder as model.path in its config.yaml. A new run needs another output_dir."
+            )
+
     def check_is_for(self, config: Config, fingerprint: str) -> None:
         """Refuse a folder that holds other work."""
         if self.config_file.exists():
@@ -86,6 +109,7 @@ class Run:
                 raise VlmexpError(
                     f"{self.folder} holds a different run: {'; '.join(changes)}. Choose another output_dir."
                 )
+            self.check_base(config.model.path)
             return
         if self.folder.is_file():
             raise VlmexpError(f"output_dir {self.folder} is a file.")
@@ -145,16 +169,24 @@ def read_versioned(path: Path) -> dict[str, Any]:
     return content
 
 
+def peak_gigabytes(peak_memory: Mapping[str, int]) -> float:
+    """On the device that computed."""
+    return peak_memory.get("cuda", peak_memory["host"]) / 1e9
+
+
+def read_steps(path: Path) -> list[dict[str, str]]:
+    """The rows of a `StepLog`, whose last line may be half written."""
+    return list(csv.DictReader(path.read_text().rpartition("\n")[0].splitlines())) if path.exists() else []
+
+
 class StepLog:
     """A CSV file of numbers by step, which gets each row as it happens."""
 
     def __init__(self, path: Path | None, keep_until_step: int) -> None:
         """Rows beyond `keep_until_step` are from a start that was lost, and are about to be repeated."""
         self.path = path
-        self.rows: list[Mapping[str, Any]] = []
-        if path and path.exists():
-            whole_lines = path.read_text().rpartition("\n")[0].splitlines()
-            self.rows = [row for row in csv.DictReader(whole_lines) if int(row["step"]) <= keep_until_step]
+        stored = read_steps(path) if path else []
+        self.rows: list[Mapping[str, Any]] = [row for row in stored if int(row["step"]) <= keep_until_step]
         self.columns = list(self.rows[0]) if self.rows else []
         if path and path.exists():
             self._rewrite(path)

@@ -9,9 +9,9 @@ import torch
 
 from random_models import idefics, ovis, popular, xcomposer
 from random_models.common import roughen
-from vlmexp.checkpoint import Checkpoint
 from vlmexp.config.schema import ModelConfig
 from vlmexp.families import open_family
+from vlmexp.pretrained import Checkpoint
 
 Blueprint = Callable[[Path], None]  # writes all of a checkpoint but its weights
 

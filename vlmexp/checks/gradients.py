@@ -15,7 +15,7 @@ from vlmexp.families.base import within
 from vlmexp.features.source import FeatureSource
 from vlmexp.tuning.assembly import Tuned
 from vlmexp.tuning.vocabulary import ROWS
-from vlmexp.weights.layout import aliases, plain_name
+from vlmexp.weights.stored import aliases, plain_name
 
 
 def probe_example(examples: Examples, schedule: Schedule) -> Example:

@@ -25,20 +25,16 @@ def describe_data(examples: Examples, faults_shown: int | None) -> Lines:
     for name, rows in data.splits.items():
         text_only = np.count_nonzero(rows.first_images == 0)
         size = f"{counted(len(rows), 'row')} on {counted(len(rows.images), 'image')}"
-        size += f", {text_only:,} with none" * bool(text_only)
+        size += f", {text_only:,} with none" if text_only else ""
         lines.append((name, size if rows else "none: there are too few images to hold any out"))
         if name == "train" and not examples.config.trainer.overfit:
             lines += [("", line) for line in _sources(data)]
     for name, rows in data.held_out.items() if "train" in data.splits else ():
         users, images = rows.image_uses
         if (shared := np.isin(images, data.train.images)).any():
-            lines.append(
-                (
-                    "notice",
-                    f"train and {name} share {counted(len(np.unique(images[shared])), 'image')}, so the scores may "
-                    f"flatter the model; the first is in {rows[int(users[shared][0])].origin}",
-                )
-            )
+            count, first = counted(len(np.unique(images[shared])), "image"), rows[int(users[shared][0])].origin
+            notice = f"train and {name} share {count}, so the scores may flatter the model; the first is in {first}"
+            lines.append(("notice", notice))
     if data.faults:
         lines.append(("skipped", counted(len({fault.origin for fault in data.faults}), "faulty row")))
         lines += [("", line) for line in list_faults(data.faults, faults_shown)]
@@ -63,9 +59,8 @@ def describe_costs(examples: Examples, schedule: Schedule, dtype: torch.dtype, s
         visits = schedule.visits()
         trained = data.train[visits > 0]
         if len(trained.images):
-            reuse += (
-                f"; an encoded image is used {visits[data.train.image_uses[0]].sum() / len(trained.images):.1f} times"
-            )
+            times = visits[data.train.image_uses[0]].sum() / len(trained.images)
+            reuse += f"; an encoded image is used {times:.1f} times"
         distinct = len(np.unique(np.concatenate([rows.images for rows in [trained, *data.held_out.values()]])))
         uses = sum(len(rows.image_uses[0]) for rows in data.splits.values())
         per_image = sum(counts.image_tokens.sum() for counts in examples.counts.values()) / max(uses, 1)
@@ -97,7 +92,9 @@ def _sources(data: Data) -> list[str]:
             notes.append(f"images from {read.image_root}")
         if notes or len(data.draws) > 1:
             lines.append(", ".join([f"{read.source.name}: {len(rows):,} rows", *notes]))
-    return lines[:SOURCES_SHOWN] + [f"... and {len(lines) - SOURCES_SHOWN} more"] * (len(lines) > SOURCES_SHOWN)
+    if len(lines) > SOURCES_SHOWN:
+        lines[SOURCES_SHOWN:] = [f"... and {len(lines) - SOURCES_SHOWN} more"]
+    return lines
 
 
 def _spread(counts: np.ndarray) -> str:

@@ -99,7 +99,8 @@ def launch(arguments: Sequence[str], add_job: AddJob) -> Config | None:
     # Of two values for a key the last counts. Optuna would take the fixed one, and search nothing.
     by_key = {argument.partition("=")[0]: argument for argument in arguments if argument not in flags}
     overrides = [_normalised(argument) for argument in by_key.values()]
-    flags += ["-m"] * any(override.startswith(("hydra/launcher=", "hydra/sweeper=")) for override in overrides)
+    if any(override.startswith(("hydra/launcher=", "hydra/sweeper=")) for override in overrides):
+        flags.append("-m")
     given = [value for key, _, value in (o.partition("=") for o in overrides) if key == "output_dir"]
     sweep_dir = f"hydra.sweep.dir={given[-1] if given else 'outputs/sweep'}"
     own_arguments, sys.argv = sys.argv, ["vlmexp train", *_QUIET_HYDRA, sweep_dir, *overrides, *flags]

@@ -20,7 +20,7 @@ from pydantic import (
 
 from vlmexp.config.data import DataConfig
 from vlmexp.config.section import Location, Names, Section, absolute, explain
-from vlmexp.errors import VlmexpError, suggest
+from vlmexp.errors import VlmexpError, did_you_mean
 
 DOT = "__"
 
@@ -307,8 +307,7 @@ def unknown_key(key: str, groups: Iterable[str] = ()) -> str:
     elsewhere = [known for known in keys if known.endswith(f".{key.rpartition('.')[2]}")]
     if len(elsewhere) == 1:
         return f"Unknown setting '{key}'. Did you mean '{elsewhere[0]}'?"
-    hint = suggest(key, keys)
-    return f"Unknown setting '{key}'. {hint if hint.startswith('Did') else '`vlmexp train --cfg job` lists them all.'}"
+    return f"Unknown setting '{key}'. {did_you_mean(key, keys) or '`vlmexp train --cfg job` lists them all.'}"
 
 
 def validate(settings: Any) -> Config:

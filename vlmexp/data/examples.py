@@ -64,7 +64,9 @@ def check_tokens(data: Data, chat: ChatEncoder, config: Config, cache: Cache | N
     measured = {key: _measure(read, chat, every_answer, cache) for key, read in reads.items()}
     faults = list(dict.fromkeys([*data.faults, *(fault for _, found in measured.values() for fault in found)]))
     if faults and config.data.on_fault == "stop":
-        raise DataError(faults, "data.on_fault=skip leaves these rows out, and lists them in the run folder.")
+        is_any_sound = any(counts.any() for counts, _ in measured.values())
+        advice = "data.on_fault=skip leaves these rows out, and lists them in the run folder."
+        raise DataError(faults, advice if is_any_sound else "")
     splits, counts = {}, {}
     for name, rows in data.splits.items():
         own = rows.gather(measured[read.key][0] for read in data.reads[name])

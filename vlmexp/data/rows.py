@@ -3,9 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from vlmexp.conversation import ROLES, Conversation, Message
+from vlmexp.data.image_fields import ImageOpener
 from vlmexp.data.layouts import Layout, Turn
 from vlmexp.errors import RowError, suggest
 from vlmexp.images import ImageRef
@@ -45,6 +47,11 @@ def parse_row(
     if not images and not conversation.images:
         layout.check_for_unused_image(row)
     return conversation
+
+
+def parse_given(row: Any, origin: str, need_answer: bool = False, instruction: str | None = None) -> Conversation:
+    """A row that comes from no data file. Its images' paths start from the current folder."""
+    return parse_row(row, origin, ImageOpener(Path.cwd()), need_answer, Layout(instruction=instruction))
 
 
 def _content(turn: Turn, open_image: OpenImage) -> list[_Item]:

@@ -28,10 +28,8 @@ QUESTIONS = {
 
 def caption_rows() -> Iterator[dict[str, Any]]:
     for image, facts in _pictures(384, seed=0):
-        yield {
-            "image": image,
-            "caption": "{count} {colour} {shape}".format(**facts) + "s" * (facts["count"] != "one") + ".",
-        }
+        plural = "" if facts["count"] == "one" else "s"
+        yield {"image": image, "caption": "{count} {colour} {shape}{plural}.".format(**facts, plural=plural)}
 
 
 def question_rows(count: int = 384, seed: int = 0) -> Iterator[dict[str, Any]]:

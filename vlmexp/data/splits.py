@@ -60,7 +60,7 @@ def data_cache(config: Config) -> Cache | None:
 
 def read_data(config: DataConfig, cache: Cache | None = None, need_train: bool = True) -> Data:
     """Faulty rows are left out and listed. What becomes of the run is decided once the tokens are checked too."""
-    roles = ["train"] * (need_train or config.val == "auto") + ["val", "test"]
+    roles = ["train", "val", "test"] if need_train or config.val == "auto" else ["val", "test"]
     found = {role: find_sources(config, role) for role in roles if getattr(config, role) not in (None, "auto")}
     if config.val == "auto" and config.val_split and "train" in found:
         trained = {source.files for source in found["train"]}

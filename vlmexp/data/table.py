@@ -31,10 +31,10 @@ class TableWriter:
     def add(self, conversation: Conversation, images: Sequence[Located]) -> None:
         """`images` stand for those of the conversation, in order."""
         digests = iter(image.digest for image in images)
-        turns = [
-            (m.role, [item if isinstance(item, str) else [next(digests)] for item in m.content], *[False][m.trained :])
-            for m in conversation.messages
-        ]
+        turns: list[tuple[Any, ...]] = []
+        for message in conversation.messages:
+            turn = message.role, [item if isinstance(item, str) else [next(digests)] for item in message.content]
+            turns.append(turn if message.trained else (*turn, False))
         # Runs store a fingerprint of these hashes, so what goes into them must not change.
         self.hashes += hashlib.sha256(ascii((turns, conversation.references)).encode()).digest()
         self.image_counts.append(len(images))

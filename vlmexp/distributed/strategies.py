@@ -19,11 +19,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from vlmexp.batch import Batch
 from vlmexp.config.schema import Config
+from vlmexp.distributed.loss_scale import FIRST_SCALE, LossScale
 from vlmexp.distributed.ranks import Ranks
 from vlmexp.model import VisionLanguageModel
-from vlmexp.training.optim import make_optimizer
-from vlmexp.training.scaling import FIRST_SCALE, LossScale
 from vlmexp.tuning.assembly import trainable_weights
+from vlmexp.tuning.optim import make_optimizer
 from vlmexp.tuning.quantization import store_as_floats
 from vlmexp.tuning.selection import part_of
 

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vlmexp.console import table
+from vlmexp.console import printable, table
 
 GROUPS_SHOWN = 20
+LONGEST_LABEL = 64
 
 
 def format_result(result: Mapping[str, Any]) -> str:
@@ -17,7 +18,7 @@ def format_result(result: Mapping[str, Any]) -> str:
     elif after:
         blocks.append(table([[name, _number(value)] for name, value in after.items()]))
     for split, groups in result["groups"].items():
-        rows = [[_label(value), *map(_number, scores.values())] for value, scores in groups.items()]
+        rows = [[printable(value[:LONGEST_LABEL]), *map(_number, scores.values())] for value, scores in groups.items()]
         more = f"\n... and {len(rows) - GROUPS_SHOWN} more in result.json" if len(rows) > GROUPS_SHOWN else ""
         blocks.append(table([[split, *next(iter(groups.values()))], *rows[:GROUPS_SHOWN]]) + more)
     if truncated := sum(value for name, value in after.items() if name.endswith("/truncated")):
@@ -33,7 +34,3 @@ def format_result(result: Mapping[str, Any]) -> str:
 
 def _number(value: float | None) -> str:
     return "" if value is None else str(value) if isinstance(value, int) else f"{value:.3f}"
-
-
-def _label(value: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in value[:64])

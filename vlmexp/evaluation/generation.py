@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from vlmexp.attention import GrowingAttention
+from vlmexp.attention.tree import GrowingAttention
 from vlmexp.batch import Batch
 from vlmexp.model import VisionLanguageModel
 

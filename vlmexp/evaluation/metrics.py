@@ -15,10 +15,8 @@ Metric = Callable[[str, Sequence[str]], float]
 ANLS_THRESHOLD = 0.5
 RELAXED_TOLERANCE = 0.05
 VOTES_FOR_FULL_MARKS = 3
-_NUMBERS = {"none": "0"} | {
-    w: str(n)
-    for n, w in enumerate(["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"])
-}
+_SPELLED = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+_NUMBERS = {"none": "0"} | {word: str(number) for number, word in enumerate(_SPELLED)}
 
 
 def exact_match(prediction: str, references: Sequence[str]) -> float:

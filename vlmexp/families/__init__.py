@@ -3,11 +3,11 @@
 import importlib
 import pkgutil
 
-from vlmexp.checkpoint import Checkpoint
 from vlmexp.config.schema import ModelConfig
 from vlmexp.families.base import Family
 from vlmexp.families.generic import Generic
 from vlmexp.plugins import load_plugin
+from vlmexp.pretrained import Checkpoint
 
 
 def known_families() -> list[type[Family]]:

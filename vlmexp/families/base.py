@@ -16,16 +16,18 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, PreTrainedModel
 
-from vlmexp import attention
+from vlmexp.attention import tree
+from vlmexp.attention.kernels import choose_tower_attention
 from vlmexp.batch import Batch, Example, Tensors
-from vlmexp.checkpoint import Checkpoint
 from vlmexp.config.schema import ModelConfig
 from vlmexp.config.section import Section, validate_section
+from vlmexp.conversation import Message
 from vlmexp.errors import VlmexpError, first_line
 from vlmexp.families.merge import merge
 from vlmexp.images import ImageRef
-from vlmexp.kernels import choose_tower_attention
+from vlmexp.pretrained import Checkpoint
 
+Leg = Callable[[Tensors], Tensors]
 Sum = Callable[..., list[float]]
 
 
@@ -36,7 +38,7 @@ class Stage:
     name: str
     modules: tuple[str, ...]  # paths of everything that `run` reads weights from
     # Named tensors in and out, whose first axis counts tiles. Images are batched along it.
-    run: Callable[[Tensors], Tensors]
+    run: Leg
     random: bool = False  # its output differs from call to call, so nothing after it can be cached
 
     @property
@@ -123,7 +125,7 @@ class Family(ABC):
                 f"The first is {missing[0]}."
             )
         if self.packing == "tree":
-            model.get_decoder().config._attn_implementation = attention.IMPLEMENTATION
+            model.get_decoder().config._attn_implementation = tree.IMPLEMENTATION
             choose_tower_attention(model, self.parts["vision"])
         return model
 
@@ -167,6 +169,10 @@ class Family(ABC):
         remaining = iter(image_texts)
         return re.sub(re.escape(self.placeholder), lambda _: next(remaining), text)
 
+    def reference_ids(self, question: Message) -> list[int] | None:
+        """For a padded family that cannot vouch for its tokens: the prompt as the model's own processor makes it."""
+        return None
+
     def positions(self, example: Example) -> np.ndarray:
         return np.arange(len(example))
 
@@ -188,6 +194,10 @@ class Family(ABC):
 
     @abstractmethod
     def stages(self, model: PreTrainedModel) -> list[Stage]: ...
+
+    def two_stages(self, tower: Leg, connector: Leg) -> list[Stage]:
+        """The usual ones: the vision part, and then the connector."""
+        return [Stage("vision", self.parts["vision"], tower), Stage("connector", self.parts["connector"], connector)]
 
     @property
     def feature_width(self) -> int:

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from vlmexp.batch import Batch, Tensors
+from vlmexp.conversation import Message
 from vlmexp.errors import VlmexpError
 from vlmexp.families.base import Stage, within
 from vlmexp.families.native import NativeFamily
@@ -52,6 +53,15 @@ class Generic(NativeFamily):
         blank = Image.new("RGB", image.size)
         ids = self.processor(text=[self.placeholder], images=[[blank]], add_special_tokens=False)["input_ids"][0]
         return self.tokenizer.decode(ids)
+
+    def reference_ids(self, question: Message) -> list[int]:
+        content = [
+            {"type": "image", "image": item.decode()} if isinstance(item, ImageRef) else {"type": "text", "text": item}
+            for item in question.content
+        ]
+        chat = [{"role": "user", "content": content}]
+        (ids,) = self.processor.apply_chat_template(chat, self.chat_template, add_generation_prompt=True, tokenize=True)
+        return list(ids)
 
     def preprocess(self, image: Image.Image) -> Tensors:
         """The processor pads a batch's images to each other, so it can run only once the batch is known."""

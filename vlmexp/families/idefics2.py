@@ -62,4 +62,4 @@ class Idefics2(NativeFamily):
         def connector(views: Tensors) -> Tensors:
             return {"embeds": model.model.connector(views["hidden"], attention_mask=views["mask"])}
 
-        return [Stage("vision", self.parts["vision"], tower), Stage("connector", self.parts["connector"], connector)]
+        return self.two_stages(tower, connector)

@@ -30,4 +30,4 @@ class Idefics3(NativeFamily):
         def connector(tiles: Tensors) -> Tensors:
             return {"embeds": model.model.connector(tiles["hidden"])}
 
-        return [Stage("vision", self.parts["vision"], tower), Stage("connector", self.parts["connector"], connector)]
+        return self.two_stages(tower, connector)

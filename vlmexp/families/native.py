@@ -106,7 +106,7 @@ class TowerAndProjector(NativeFamily):
         def projector(tiles: Tensors) -> Tensors:
             return {"embeds": model.model.multi_modal_projector(tiles["hidden"])}
 
-        return [Stage("vision", self.parts["vision"], tower), Stage("connector", self.parts["connector"], projector)]
+        return self.two_stages(tower, projector)
 
 
 def store_preprocessing(folder: Path, settings: Mapping[str, Any]) -> None:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from vlmexp.checkpoint import Checkpoint
 from vlmexp.config.schema import Config
 from vlmexp.config.section import Section, validate_section
 from vlmexp.console import say
@@ -14,6 +13,7 @@ from vlmexp.errors import VlmexpError, first_line, suggest
 from vlmexp.families import known_families, open_family
 from vlmexp.families.base import Family
 from vlmexp.files import atomic, discard, read_json, remove, write_json
+from vlmexp.pretrained import Checkpoint
 from vlmexp.runs import Run
 
 RECIPE_FILE = ".recipe.json"

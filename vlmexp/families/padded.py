@@ -24,10 +24,8 @@ def logits_of_rows(model: Any, inputs: dict[str, Any], batch: Batch, wanted: Ten
 def padded(values: Tensor, batch: Batch, side: str) -> tuple[Tensor, Tensor]:
     """A row for each conversation, and the attention mask."""
     lengths = list(map(len, batch.paths))
-    ones = torch.ones_like(batch.ids)
-    return pad_sequence(list(values.split(lengths)), True, 0, side), pad_sequence(
-        list(ones.split(lengths)), True, 0, side
-    )
+    rows, ones = (list(tensor.split(lengths)) for tensor in (values, torch.ones_like(batch.ids)))
+    return pad_sequence(rows, True, padding_side=side), pad_sequence(ones, True, padding_side=side)
 
 
 def generate_rows(

@@ -80,7 +80,7 @@ class Qwen2_5VL(NativeFamily):
         def connector(images: Tensors) -> Tensors:
             return {"embeds": self.merged(visual.merger, images["hidden"])}
 
-        return [Stage("vision", self.parts["vision"], tower), Stage("connector", self.parts["connector"], connector)]
+        return self.two_stages(tower, connector)
 
     def merged(self, merger: nn.Module, groups: Tensor) -> Tensor:
         return merger(groups.reshape(-1, self.config.vision_config.hidden_size)).unflatten(0, groups.shape[:2])

@@ -40,7 +40,7 @@ class Qwen3VL(Qwen2_5VL):
             embeds, *deep = map(self.merged, mergers, images["hidden"].unbind(2))
             return {"embeds": embeds, "deep": torch.stack(deep, 2)}
 
-        return [Stage("vision", self.parts["vision"], tower), Stage("connector", self.parts["connector"], connector)]
+        return self.two_stages(tower, connector)
 
     def decode(self, model: PreTrainedModel, batch: Batch, wanted: Tensor, **arguments: Any) -> Tensor:
         if batch.images:

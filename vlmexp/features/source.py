@@ -9,15 +9,15 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 import safetensors.torch
-import torch
 import xxhash
 
 from vlmexp.batch import Batch, Example, Tensors
 from vlmexp.cache import Cache, Claims, Shelf
+from vlmexp.config.schema import Config
 from vlmexp.console import progress
 from vlmexp.conversation import Conversation
 from vlmexp.distributed.ranks import Ranks
-from vlmexp.hardware import dtype_name, pinned
+from vlmexp.hardware import dtype_name, pinned, raw_bytes
 from vlmexp.images import ImageRef
 from vlmexp.model import VisionLanguageModel
 from vlmexp.threads import prefetch
@@ -31,6 +31,10 @@ VALUES_PER_CALL = {"cpu": 3 * 512 * 512, "cuda": 32 * 3 * 512 * 512}
 class Fetched(NamedTuple):
     tensors: Tensors
     is_pixels: bool  # otherwise the frozen stages have already run
+
+
+def feature_cache(config: Config) -> Cache | None:
+    return Cache(config.cache.dir, config.cache.max_gb) if config.reuse.features else None
 
 
 def encoder_key(model: VisionLanguageModel) -> str:
@@ -47,7 +51,7 @@ def encoder_key(model: VisionLanguageModel) -> str:
     key = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=str).encode())
     for name, weight in model.frozen.weights():
         key.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())
-        key.update(weight.cpu().reshape(-1).view(torch.uint8).numpy().data)
+        key.update(raw_bytes(weight))
     return key.hexdigest()
 
 

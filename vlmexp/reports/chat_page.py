@@ -4,14 +4,11 @@ import os
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"  # read on import
 
-from pathlib import Path
 
 import gradio as gr
 from PIL import Image
 
-from vlmexp.data.image_fields import ImageOpener
-from vlmexp.data.layouts import Layout
-from vlmexp.data.rows import parse_row
+from vlmexp.data.rows import parse_given
 from vlmexp.errors import VlmexpError, first_line
 from vlmexp.reports.pair import Pair
 
@@ -26,8 +23,7 @@ def build_page(pair: Pair) -> gr.Blocks:
             return "", "", "Please add an image first." if image is None else "Please type a question."
         row = {"image": image, "messages": [{"role": "user", "content": [{"type": "text", "text": question}]}]}
         try:
-            layout = Layout(instruction=pair.config.data.instruction)
-            return *pair.answers(parse_row(row, "The question", ImageOpener(Path.cwd()), False, layout)), ""
+            return *pair.answers(parse_given(row, "The question", instruction=pair.config.data.instruction)), ""
         except VlmexpError as error:
             return "", "", str(error)
 

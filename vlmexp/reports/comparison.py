@@ -15,6 +15,7 @@ from vlmexp.console import printable, table
 from vlmexp.errors import VlmexpError, suggest
 from vlmexp.reports.outcomes import Group, find_outcomes, group_seeds
 from vlmexp.reports.statistics import FEWEST_IMAGES, Estimate, estimate
+from vlmexp.runs import peak_gigabytes
 
 WIDEST_SETTING = 40
 
@@ -31,7 +32,7 @@ class Entry:
 
     @property
     def gigabytes(self) -> float | None:
-        return self._mean(r["peak_memory"].get("cuda", r["peak_memory"]["host"]) / 1e9 for r in self._results)
+        return self._mean(peak_gigabytes(result["peak_memory"]) for result in self._results)
 
     @property
     def _results(self) -> list[dict[str, Any]]:
@@ -120,29 +121,15 @@ class Comparison:
                 scores += [own.value, *(own.interval() or (None, None))] if own else [None] * 3
             group, costs = entry.group, [entry.seconds, entry.gigabytes]
             folders = " ".join(str(member.run.folder) for member in group.members)
-            verdict = self.verdict(entry)
-            rows.append(
-                [
-                    entry.label,
-                    *group.settings.values(),
-                    len(group.members),
-                    *scores,
-                    *costs,
-                    group.status,
-                    verdict,
-                    folders,
-                ]
-            )
+            outcome = [group.status, self.verdict(entry), folders]
+            rows.append([entry.label, *group.settings.values(), len(group.members), *scores, *costs, *outcome])
         csv.writer(text := io.StringIO()).writerows([_cell(value) for value in row] for row in rows)
         return "\ufeff" + text.getvalue()  # by which a spreadsheet knows UTF-8
 
 
 def _scores(group: Group, salt: int) -> dict[str, Estimate]:
-    names = (
-        [name for name in (group.finished[0].result or {})["metrics"] if "/truncated" not in name]
-        if group.finished
-        else []
-    )
+    recorded = (group.finished[0].result or {})["metrics"] if group.finished else {}
+    names = [name for name in recorded if "/truncated" not in name]
     scores = {}
     for name in names:
         split, _, short = name.partition("/")
@@ -161,9 +148,8 @@ def _shortened(values: list[Any]) -> list[str]:
     texts = [
         value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "") for value in values
     ]
-    common = (
-        os.path.commonpath([PurePath(text).parent for text in texts if text.startswith("/")] or [PurePath("/")]) + "/"
-    )
+    folders = [PurePath(text).parent for text in texts if text.startswith("/")]
+    common = os.path.commonpath(folders or [PurePath("/")]) + "/"
     texts = [printable(text.removeprefix(common) if common != "//" else text) for text in texts]
     return [text if len(text) <= WIDEST_SETTING else f"{text[:12]}...{text[15 - WIDEST_SETTING :]}" for text in texts]
 

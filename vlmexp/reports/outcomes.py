@@ -1,6 +1,5 @@
 """What run folders hold, finished or not, gathered by settings."""
 
-import csv
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from vlmexp.config.schema import Config, flatten, validate
+from vlmexp.config.schema import Config, validate
 from vlmexp.errors import VlmexpError
-from vlmexp.runs import Run, runs_in
+from vlmexp.runs import Run, read_steps, runs_in
 
 # These say where or how a run is recorded, which no comparison is about.
 IGNORED = ("output_dir", "seed", "logger.", "cache.", "checkpoint.")
@@ -25,7 +24,7 @@ class Outcome:
             self.config = run.config()
         else:
             self.config = validate((self.result or self.failure or {})["settings"])
-        self.settings = flatten(self.config.model_dump(mode="json"))
+        self.settings = self.config.flat()
         if self.result and "model" in self.result:  # an evaluation knows nothing of training
             kept = {key: value for key, value in self.settings.items() if key.startswith(("model.", "data.", "eval."))}
             self.settings = kept | {"scored": self.result["model"]}
@@ -50,11 +49,7 @@ class Outcome:
 
     @cached_property
     def _records(self) -> list[dict[str, Any]]:
-        path = self.run.predictions_file
-        try:
-            return list(map(json.loads, path.read_bytes().splitlines())) if self.result and path.exists() else []
-        except ValueError as error:
-            raise VlmexpError(f"{path} is damaged: {error}") from error
+        return self.run.predictions() if self.result and self.run.predictions_file.exists() else []
 
 
 @dataclass(frozen=True)
@@ -121,6 +116,4 @@ def group_seeds(outcomes: Sequence[Outcome]) -> list[Group]:
 
 
 def _read_log(path: Path) -> list[dict[str, float]]:
-    """Its last line may be half written."""
-    lines = path.read_text().rpartition("\n")[0].splitlines() if path.exists() else []
-    return [{name: float(value) for name, value in row.items() if value} for row in csv.DictReader(lines)]
+    return [{name: float(value) for name, value in row.items() if value} for row in read_steps(path)]

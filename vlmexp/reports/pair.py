@@ -51,7 +51,6 @@ class Pair:
 
     def _answer(self, vlm: VLM, conversation: Conversation) -> str:
         (prompt,) = vlm.chat.encode_prompts([conversation])
-        answer = vlm.run([Job(None, prompt)], self.config.eval.max_new_tokens or OPEN_ENDED_TOKENS, "Generating")[1][
-            prompt
-        ]
-        return answer.text + " [cut at the length limit]" * answer.truncated
+        _, answers = vlm.run([Job(None, prompt)], self.config.eval.max_new_tokens or OPEN_ENDED_TOKENS, "Generating")
+        text, truncated = answers[prompt]
+        return f"{text} [cut at the length limit]" if truncated else text

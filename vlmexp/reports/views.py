@@ -1,6 +1,6 @@
 """What a model is shown, and what a run has learnt, as things that a notebook displays."""
 
-import json
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -18,7 +18,6 @@ from vlmexp import libraries
 from vlmexp.batch import Example
 from vlmexp.chat import ChatEncoder
 from vlmexp.config.compose import compose
-from vlmexp.config.identity import run_name
 from vlmexp.conversation import Conversation
 from vlmexp.data.examples import check_tokens
 from vlmexp.data.packing import pack
@@ -32,6 +31,7 @@ from vlmexp.runs import Run
 from vlmexp.tuning.layers import lora_config, lora_scale
 
 CONTEXT, IMAGE, TARGET = "#eef0f4", "#cfe3f7", "#c6ecc9"
+TILES_ACROSS = 6
 COSTLIEST = 8.0  # the loss, in nats, at which a token is fully red
 
 
@@ -47,7 +47,7 @@ class Preview:
     def __init__(self, overrides: Sequence[str]) -> None:
         config = self.config = compose(overrides)
         libraries.settle()
-        self.chat = ChatEncoder(open_base(config, Run(config.output_dir or f"outputs/{run_name(config)}")), config.data)
+        self.chat = ChatEncoder(open_base(config, Run.of(config)), config.data)
         checked = check_tokens(read_data(config.data, data_cache(config)), self.chat, config, data_cache(config))
         self.examples = checked.of(next(checked.schedule().steps()))
 
@@ -55,16 +55,14 @@ class Preview:
         """The row's first image, and what the tower gets of it, stretched to the full range of brightness."""
         picture = self.examples[row].images[0].decode()
         tiles = self.chat.family.tiles(self.chat.family.preprocess(picture))
-        columns = min(6, len(tiles) + 1)
-        figure = Figure(figsize=(2.4 * columns, 2.6 * -(-(len(tiles) + 1) // columns)), layout="constrained")
-        for number, values in enumerate(
-            [np.asarray(picture), *(tile.float().permute(1, 2, 0).numpy() for tile in tiles)]
-        ):
-            axes = figure.add_subplot(-(-(len(tiles) + 1) // columns), columns, number + 1)
+        pictures = [np.asarray(picture), *(tile.float().permute(1, 2, 0).numpy() for tile in tiles)]
+        rows, columns = math.ceil(len(pictures) / TILES_ACROSS), min(TILES_ACROSS, len(pictures))
+        figure = Figure(figsize=(2.4 * columns, 2.6 * rows), layout="constrained")
+        for number, values in enumerate(pictures):
+            name = f"tile {number}" if number else "image"
+            axes = figure.add_subplot(rows, columns, number + 1)
             axes.imshow((values - values.min()) / max(np.ptp(values), 1e-6))
-            axes.set_title(
-                f"{f'tile {number}' if number else 'image'}: {values.shape[1]} x {values.shape[0]}", fontsize=9
-            )
+            axes.set_title(f"{name}: {values.shape[1]} x {values.shape[0]}", fontsize=9)
             axes.set_axis_off()
         return figure
 
@@ -107,8 +105,7 @@ class TrainedRun:
 
     def worst(self, count: int = 8) -> pd.DataFrame:
         """The held-out rows with the highest loss."""
-        records = list(map(json.loads, self.run.predictions_file.read_bytes().splitlines()))
-        if not records:
+        if not (records := self.run.predictions()):
             raise VlmexpError(f"The run {self.run.folder} has no validation or test rows.")
         table = pd.DataFrame(records).nlargest(count, "loss").set_index("row")
         return table.drop(columns=["images", "truncated", "targets"], errors="ignore")

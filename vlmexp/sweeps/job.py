@@ -29,7 +29,7 @@ class Job:
 
     @property
     def run(self) -> Run:
-        return Run(str(self.config.output_dir))
+        return Run.of(self.config)
 
     def execute(self, ranks: int | None = None) -> bool:
         """In processes of its own, unless this one is already its rank. Return whether it succeeded."""

@@ -2,8 +2,8 @@
 
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,27 +16,11 @@ from vlmexp.console import progress
 from vlmexp.distributed.ranks import Ranks
 from vlmexp.files import atomic, write_text
 from vlmexp.hardware import peak_memory
-from vlmexp.runs import Run, StepLog
+from vlmexp.runs import Run, StepLog, peak_gigabytes
 from vlmexp.signals import handling_stop_signals
+from vlmexp.training.clock import Stopwatch
 from vlmexp.training.data import LoadedStep
-
-
-class Stopwatch:
-    def __init__(self) -> None:
-        self.origin = time.perf_counter()
-
-    @property
-    def seconds(self) -> float:
-        return time.perf_counter() - self.origin
-
-    def add(self, seconds: float) -> None:
-        self.origin -= seconds
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        start = self.seconds
-        yield
-        self.add(start - self.seconds)
+from vlmexp.tuning.optim import rate_factor
 
 
 @dataclass
@@ -86,16 +70,17 @@ class Recorder(Callback):
         if self.logger is None:
             return {}
         seconds, self.last_seconds = self.clock.seconds - self.last_seconds, self.clock.seconds
-        tokens, peak = sum(map(len, step.examples)), peak_memory(module.model.device)
+        tokens, optim = sum(map(len, step.examples)), module.config.optim
+        factor = rate_factor(optim, step.number, module.total_steps)
         self.image_uses += sum(len(example.images) for batch, _ in step.micro_batches for example in batch.examples)
         encoded = module.features.encoded if module.features.shelf else self.image_uses
         return {
             "speed/examples_per_second": len(step.examples) / seconds,
             "speed/tokens_per_second": tokens / seconds,
-            "memory/peak_gb": peak.get("cuda", peak["host"]) / 1e9,
+            "memory/peak_gb": peak_gigabytes(peak_memory(module.model.device)),
             "reuse/tokens": 1 - step.token_count / tokens,
             "reuse/features": max(0.0, 1 - encoded / max(1, self.image_uses)),
-            **{f"lr/{name}": rate * module.rate_factor for name, rate in module.config.optim.part_lr.items()},
+            **{f"lr/{name}": rate * factor for name, rate in optim.part_lr.items()},
         }
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:

@@ -15,12 +15,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from vlmexp.batch import Batch
+from vlmexp.distributed.loss_scale import LossScale
 from vlmexp.distributed.strategies import Strategy
 from vlmexp.errors import VlmexpError
 from vlmexp.files import atomic, discard, write_json
-from vlmexp.runs import FORMAT_VERSION, read_versioned
-from vlmexp.training.optim import set_rates
-from vlmexp.training.scaling import LossScale
+from vlmexp.runs import FORMAT_VERSION, Run, read_versioned
+from vlmexp.tuning.optim import set_rates, whole_shape
 from vlmexp.weights.stored import read_shard
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -29,10 +29,6 @@ FILE_BYTES = 10**9  # what the first rank holds before it writes
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
-
-
-def list_checkpoints(folder: Path) -> list[Path]:
-    return sorted(folder.glob("step-" + "[0-9]" * 8))
 
 
 def read_tensors(checkpoint: Path) -> dict[str, Tensor]:
@@ -47,24 +43,24 @@ def read_weights(checkpoint: Path) -> dict[str, Tensor]:
 class Checkpoints:
     """Every rank calls these, and the first one writes."""
 
-    def __init__(self, folder: Path, strategy: Strategy, layout: str) -> None:
+    def __init__(self, run: Run, strategy: Strategy, layout: str) -> None:
         """`layout` names the strategy and world size."""
-        self.folder, self.strategy, self.ranks = folder, strategy, strategy.ranks
+        self.run, self.strategy, self.ranks = run, strategy, strategy.ranks
         # bitsandbytes' state is in blocks of whatever tensors it was given, so under ZeRO it has no whole form.
         self.is_portable = strategy.config.optim.name == "adamw"
         self.layout = layout if strategy.splits_optimizer else "whole"
 
     def latest(self) -> Path | None:
-        return self.ranks.first(lambda: max(list_checkpoints(self.folder), default=None))
+        return self.ranks.first(lambda: max(self.run.saved_checkpoints(), default=None))
 
     def path(self, step: int) -> Path:
-        return self.folder / f"step-{step:08d}"
+        return self.run.checkpoints / f"step-{step:08d}"
 
     def save(self, state: dict[str, Any]) -> None:
         if not self.ranks.is_first:
             deque(self._tensors(), maxlen=0)  # each rank takes part in gathering them
             return
-        self.folder.mkdir(exist_ok=True)
+        self.run.checkpoints.mkdir(exist_ok=True)
         with atomic(self.path(state["step"])) as folder:
             folder.mkdir()
             held, size, files = {}, 0, 0
@@ -80,7 +76,7 @@ class Checkpoints:
 
     def prune(self, keep_last: int, best_steps: Collection[int | None]) -> None:
         if self.ranks.is_first:
-            for checkpoint in list_checkpoints(self.folder)[:-keep_last]:
+            for checkpoint in self.run.saved_checkpoints()[:-keep_last]:
                 if step_of(checkpoint) not in best_steps:
                     discard(checkpoint)
 
@@ -107,7 +103,7 @@ class Checkpoints:
 
     def load_weights(self, checkpoint: Path) -> None:
         stored, weights = read_weights(checkpoint), self.strategy.weights
-        shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in weights.items()}
+        shapes = {name: whole_shape(weight) for name, weight in weights.items()}
         if different := sorted(shapes.items() ^ {name: tensor.shape for name, tensor in stored.items()}.items()):
             raise VlmexpError(
                 f"The checkpoint {checkpoint} does not fit what trains, for example at {different[0][0]}."

@@ -1,9 +1,7 @@
 """One rank's part in a training run, from the finished set-up to the result."""
 
 import gc
-import logging
 import uuid
-import warnings
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from functools import partial
@@ -11,8 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning import Callback, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning import Callback
 
 from vlmexp.checks.report import describe_data
 from vlmexp.config.schema import Config
@@ -25,15 +22,19 @@ from vlmexp.errors import FAULTS_SHOWN, Interrupted, VlmexpError
 from vlmexp.evaluation.evaluator import Report
 from vlmexp.files import json_lines, write_text
 from vlmexp.hardware import dtype_name, peak_memory, pick_device
+from vlmexp.pretrained import weights_fingerprint
 from vlmexp.runs import Run, read_versioned
-from vlmexp.training.callbacks import Milestones, Profiler, Recorder, Stopwatch, Totals, is_due
+from vlmexp.training.best import best_step, has_stalled
+from vlmexp.training.callbacks import Milestones, Profiler, Recorder, Totals, is_due
 from vlmexp.training.checkpoints import Checkpoints, read_weights
+from vlmexp.training.clock import Stopwatch
 from vlmexp.training.data import StepData
 from vlmexp.training.loggers import check_logger, log_outcome, open_logger
 from vlmexp.training.module import FineTuning
-from vlmexp.training.selection import best_step, has_stalled
-from vlmexp.training.setup import check_data, set_up
+from vlmexp.training.plan import make_plan
+from vlmexp.training.setup import set_up
 from vlmexp.training.summary import shortcuts
+from vlmexp.training.trainer import fit
 from vlmexp.weights.saving import save_weights
 
 
@@ -81,15 +82,14 @@ class TrainingJob:
         if len(set(ranks.gather((config.model_dump_json(), self.fingerprint)))) > 1:
             raise VlmexpError("The ranks differ in their settings or their data. Start them all with one command.")
         ranks.first(lambda: check_logger(config.logger))
-        self.clock = Stopwatch()
-        self.clock.add(data_seconds)
-        examples = check_data(config, data, run, name, self.clock)
+        self.clock = Stopwatch(data_seconds)
+        self.plan = make_plan(config, data, run, name, self.clock)
         if not only_check:  # which has printed this, and more
-            say(labelled(describe_data(examples, FAULTS_SHOWN)))
-        self.setup = set_up(examples, run, ranks, device, name, self.clock)
-        self.checkpoints = Checkpoints(run.checkpoints, self.setup.strategy, f"{name} on {ranks.size} processes")
-        if self.setup.warm_start:
-            self.checkpoints.load_weights(self.setup.warm_start)
+            say(labelled(describe_data(self.plan.examples, FAULTS_SHOWN)))
+        self.setup = set_up(self.plan, ranks, device, name, self.clock)
+        self.checkpoints = Checkpoints(run, self.setup.strategy, f"{name} on {ranks.size} processes")
+        if self.plan.warm_start:
+            self.checkpoints.load_weights(self.plan.warm_start)
 
     def execute(self) -> dict[str, Any]:
         config, run, ranks = self.config, self.run, self.ranks
@@ -98,7 +98,7 @@ class TrainingJob:
             inputs = ranks.first(lambda: self._claim(stack))
             if result := ranks.first(run.result):
                 return result
-            resumed_from, total_steps = self._resume(), len(self.setup.schedule)
+            resumed_from, total_steps = self._resume(), len(self.plan.schedule)
             logger = stack.enter_context(open_logger(config, run, inputs["id"]) if ranks.is_first else nullcontext())
             self.recorder = Recorder(run if ranks.is_first else None, logger, self.totals, total_steps, self.clock)
             if config.eval.before and not resumed_from:
@@ -122,6 +122,7 @@ class TrainingJob:
             "id": run.inputs().get("id") or uuid.uuid4().hex[:12],
             "data_fingerprint": self.fingerprint,
             "model_revision": self.setup.tuned.model.family.checkpoint.revision,
+            "model_fingerprint": weights_fingerprint(self.config.model.path),
         }
         if not run.result():
             run.begin(self.config, inputs)
@@ -141,35 +142,18 @@ class TrainingJob:
         return self.totals.step
 
     def _fit(self) -> None:
-        config, setup, step = self.config, self.setup, self.totals.step
-        by_default = setup.schedule.steps_per_epoch if config.eval.patience or config.eval.use_best else None
-        every = (config.eval.every_steps or by_default) if "val" in setup.evaluator.jobs else None
+        config, plan, setup, step = self.config, self.plan, self.setup, self.totals.step
+        by_default = plan.schedule.steps_per_epoch if config.eval.patience or config.eval.use_best else None
+        every = (config.eval.every_steps or by_default) if "val" in plan.evaluator.jobs else None
         if step and is_due(step, every) and (self._has_stalled() if self._has_validated() else self._validate()):
             return
         milestones = Milestones(config, self.ranks, self._save_checkpoint, self._validate, every)
         callbacks: list[Callback] = [self.recorder, milestones]
         if config.trainer.profile and self.ranks.is_first:
             callbacks.append(Profiler(self.run))
-        for name in ("lightning.pytorch", "lightning.fabric"):
-            logging.getLogger(name).setLevel(logging.WARNING)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r".*LeafSpec.* is deprecated")  # Lightning's use of PyTorch
-            warnings.filterwarnings("ignore", "The `srun` command is available")  # ranks are vlmexp's concern
-            trainer = Trainer(
-                accelerator=setup.strategy.root_device.type,
-                devices=1,
-                strategy=setup.strategy,
-                max_epochs=1,
-                callbacks=callbacks,
-                plugins=[LightningEnvironment()],
-                logger=False,
-                enable_checkpointing=False,
-                enable_model_summary=False,
-                enable_progress_bar=False,
-                default_root_dir=self.run.folder,
-            )
-            module = FineTuning(setup.strategy, setup.features, config, len(setup.schedule))
-            trainer.fit(module, StepData(setup.examples, setup.schedule, setup.features, setup.filler, step))
+        module = FineTuning(setup.strategy, setup.features, config, len(plan.schedule))
+        steps = StepData(setup.examples, plan.schedule, setup.features, setup.filler, step)
+        fit(module, steps, callbacks, self.run.folder)
         if milestones.signal:
             message = f"Stopped and saved after step {self.totals.step}. The same command resumes."
             raise Interrupted(milestones.signal, message)
@@ -202,7 +186,7 @@ class TrainingJob:
 
     def _evaluate(self, *splits: str, record: bool = True) -> Report:
         with self.clock.paused():
-            report = self.setup.evaluator.evaluate(self.setup.vlm, splits)
+            report = self.plan.evaluator.evaluate(self.setup.vlm, splits)
             self.setup.strategy.after_inference()
         if record:
             self.recorder.record_evaluation(report.metrics)
@@ -215,11 +199,12 @@ class TrainingJob:
 
     def _prune(self) -> None:
         config = self.config
-        metrics = [config.checkpoint.keep_best, *[config.eval.monitor] * config.eval.use_best]
+        metrics = [config.checkpoint.keep_best, config.eval.monitor if config.eval.use_best else None]
         best = [best_step(self.recorder.evaluations.rows, metric) for metric in metrics]
         self.checkpoints.prune(config.checkpoint.keep_last, best)
 
     def _save_weights(self, step: int) -> None:
+        self.run.check_base(self.config.model.path)  # its files are read again
         weights = read_weights(self.checkpoints.path(step))
         save_weights(self.setup.tuned, weights, self.config.quantization, self.run)
 

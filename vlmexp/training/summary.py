@@ -9,6 +9,7 @@ from vlmexp.data.schedule import Schedule
 from vlmexp.features.source import FeatureSource
 from vlmexp.hardware import dtype_name
 from vlmexp.tuning.assembly import Tuned
+from vlmexp.tuning.optim import whole_shape
 from vlmexp.tuning.selection import overlap, part_of
 
 EXAMPLE_CHARACTERS = 700
@@ -39,10 +40,17 @@ def shortcuts(config: Config, features: FeatureSource) -> dict[str, tuple[bool, 
     return {"features": cached, "prefix": shared}
 
 
-def summarise(tuned: Tuned, execution: str, features: FeatureSource, examples: Examples, schedule: Schedule) -> str:
-    model, config = features.model, examples.config
+def summarise(
+    tuned: Tuned, features: FeatureSource, examples: Examples, schedule: Schedule, strategy: str, held: float | None
+) -> str:
+    """`held` is a rank's share of the weights, if they are sharded."""
+    model, config, ranks = features.model, examples.config, features.ranks.size
     example = examples.of(next(schedule.steps()))[0]
-    checkpointed = ", with activation checkpointing" * bool(config.trainer.activation_checkpointing)
+    checkpointed = ", with activation checkpointing" if config.trainer.activation_checkpointing else ""
+    execution = f"{strategy} on {ranks} {'processes' if ranks > 1 else 'process'}"
+    if held is not None:
+        execution += f", each holding {held:.0%} of the parameters"
+        execution += "; the frozen vision side is loaded only to encode images" if model.frozen else ""
     lines = [
         ("model", f"{model.family.checkpoint.name}, {dtype_name(model.compute_dtype)} on {model.device.type}"),
         *_parts(tuned, config),
@@ -66,8 +74,8 @@ def _parts(tuned: Tuned, config: Config) -> list[tuple[str, str]]:
     model, selection, tuning = tuned.model, tuned.selection, config.tuning
     trainable: Counter[str] = Counter()
     for name, weight in model.net.named_parameters():
-        trainable[part_of(model.family, name)] += getattr(weight, "ds_numel", weight.numel()) * weight.requires_grad
-    adapter = f"{'rs' * tuning.rslora}{'DoRA' if tuning.dora else 'LoRA'} of rank {tuning.r}"
+        trainable[part_of(model.family, name)] += whole_shape(weight).numel() if weight.requires_grad else 0
+    adapter = f"{'rs' if tuning.rslora else ''}{'DoRA' if tuning.dora else 'LoRA'} of rank {tuning.r}"
     kinds = ((adapter, selection.adapted), ("full", selection.whole), (config.quantization.method, selection.quantized))
     lines = []
     for part, paths in model.family.parts.items():

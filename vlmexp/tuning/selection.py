@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vlmexp.config.schema import QuantizationConfig, TuningConfig
-from vlmexp.errors import VlmexpError, suggest
+from vlmexp.errors import VlmexpError, did_you_mean
 from vlmexp.families.base import Family, within
 
 
@@ -94,8 +94,10 @@ def _modules_named(family: Family, net: PreTrainedModel, name: str) -> list[str]
     layered = [alias for alias in parts if parts[alias] in (family.parts["vision"], family.parts["language"])]
     valid = [*dict.fromkeys([*parts, *tops, *(path for path in modules if path and "." not in path)])]
     endings = [path.rpartition(".")[2] for path in modules if path and not path[-1].isdigit()]
-    hint = suggest(name, {*valid, *endings})
-    raise VlmexpError(
-        f"No part or module is called '{name}'. {hint + ' ' if hint.startswith('Did') else ''}The names are: "
-        f"{', '.join([*valid, *(f'{alias}.layer.N' for alias in layered)])}, or the end of any module's path."
-    )
+    listed = ", ".join([*valid, *(f"{alias}.layer.N" for alias in layered)])
+    sentences = [
+        f"No part or module is called '{name}'.",
+        did_you_mean(name, {*valid, *endings}),
+        f"The names are: {listed}, or the end of any module's path.",
+    ]
+    raise VlmexpError(" ".join(filter(None, sentences)))

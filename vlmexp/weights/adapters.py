@@ -23,7 +23,7 @@ from vlmexp.families.base import Family, within
 from vlmexp.tuning.layers import Factors
 from vlmexp.tuning.lora import fuse_adapters
 from vlmexp.tuning.vocabulary import ROWS
-from vlmexp.weights.layout import aliases, write_side_files
+from vlmexp.weights.layout import write_side_files
 from vlmexp.weights.stored import StoredModel, in_base_layout
 
 PREFIX = "base_model.model."
@@ -47,7 +47,7 @@ def save_adapter(
         tensors[f"{path}.lora_B.weight"] = torch.cat([tensors[f"{path}.lora_B.weight"], -up], 1)
     if taken_from_base:
         resize_rank(config, 2 * lora.r)
-    names = aliases(net)
+    names = base.aliases
     rows: dict[str, Tensor] = {}
     others: dict[str, Tensor] = {}
     for name, weight in weights.items():

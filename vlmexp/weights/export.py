@@ -21,13 +21,14 @@ from vlmexp.errors import VlmexpError
 from vlmexp.families.base import within
 from vlmexp.features.source import FeatureSource
 from vlmexp.files import atomic
-from vlmexp.hardware import dtype_name, pick_device
+from vlmexp.hardware import dtype_name, pick_device, raw_bytes
 from vlmexp.model import VisionLanguageModel
 from vlmexp.runs import Run
 from vlmexp.weights.adapters import rename_adapter
-from vlmexp.weights.layout import plain_name, write_checkpoint
+from vlmexp.weights.layout import write_checkpoint
 from vlmexp.weights.loading import Source
-from vlmexp.weights.stored import StoredModel
+from vlmexp.weights.rounding import narrowed
+from vlmexp.weights.stored import StoredModel, plain_name
 
 SHARE_OF_EFFECT = 0.01  # the error that counts as small beside what training changed
 ROUNDING_STEPS = 8  # further error allowed, in units of the dtype's epsilon times the spread of the logits
@@ -72,12 +73,13 @@ def export_merged(run: Run, config: Config, target: Path) -> Comparison:
         folder.mkdir()
         say("Merging.")
         model, replaced = trained.load(dtype, device, dense=True)
+        _narrow_whole_weights(model, trained, stored, (run.result() or {}).get("dtype"))
         logits = _probe(model)
-        updates = _updates(model, replaced if trained.adapter else None)
+        updates = _updates(model, stored, replaced if trained.adapter else None)
         hashes: dict[str, str] = {}
 
         def recorded(name: str) -> Tensor:
-            tensor = updates[name]()
+            tensor = updates[name]().to(stored.dtype_on_disk(name))
             hashes[name] = _hash(tensor.to(dtype))
             return tensor
 
@@ -96,7 +98,7 @@ def export_merged(run: Run, config: Config, target: Path) -> Comparison:
         if not comparison.error <= comparison.allowed:
             raise VlmexpError(f"The merged model does not match the trained one: {comparison}. Nothing was kept.")
         # Rounding can hide a small effect in the logits, so the weights must also come back bit for bit.
-        if narrowest == dtype and (lost := [n for n, h in hashes.items() if _hash(model.net.get_parameter(n)) != h]):
+        if lost := [name for name, known in hashes.items() if _hash(model.net.get_parameter(name)) != known]:
             raise VlmexpError(f"The merged model does not reload with its new {lost[0]}. Nothing was kept.")
         _refuse_existing(target)
     return comparison
@@ -113,21 +115,34 @@ def export_adapter(run: Run, config: Config, target: Path) -> None:
         _refuse_existing(target)
 
 
-def _updates(model: VisionLanguageModel, replaced: Iterable[str] | None) -> dict[str, Callable[[], Tensor]]:
+def _narrow_whole_weights(model: VisionLanguageModel, trained: Source, base: StoredModel, run_in: str | None) -> None:
+    """Loading took the nearest values. Those are what was trained only if training ran in the base's own dtype."""
+    fine = trained.whole_weights()
+    for name, weight in model.net.named_parameters():
+        if name in fine and not within(name, model.family.unused):
+            dtype = base.dtype_on_disk(name)
+            if dtype != fine[name].dtype and dtype_name(dtype) != run_in:
+                weight.copy_(narrowed(fine[name].float(), base.loaded[name].float(), dtype, name))
+
+
+def _updates(
+    model: VisionLanguageModel, base: StoredModel, replaced: Iterable[str] | None
+) -> dict[str, Callable[[], Tensor]]:
     """The merged layers and the replaced weights; or with None, every weight."""
     weights = {plain_name(n): w for n, w in model.net.named_parameters() if not within(n, model.family.unused)}
     names = weights if replaced is None else filter(weights.__contains__, replaced)
     updates: dict[str, Callable[[], Tensor]] = {name: weights[name].detach for name in names}
     for path, layer in model.net.named_modules():
         if isinstance(layer, LoraLayer):
-            updates[f"{path}.weight"] = partial(_merged, layer)
+            updates[f"{path}.weight"] = partial(_merged, layer, path, base.dtype_on_disk(f"{path}.weight"))
     return updates
 
 
-def _merged(layer: LoraLayer) -> Tensor:
+def _merged(layer: LoraLayer, path: str, dtype: torch.dtype) -> Tensor:
     wide = copy.deepcopy(layer).float()
     wide.merge()
-    return wide.get_base_layer().weight.detach()
+    before, after = (one.get_base_layer().weight.detach().float() for one in (layer, wide))
+    return narrowed(after, before, dtype, path)
 
 
 @torch.no_grad()
@@ -148,7 +163,7 @@ def _distance(first: Tensor, second: Tensor) -> float:
 
 
 def _hash(tensor: Tensor) -> str:
-    return xxhash.xxh3_128_hexdigest(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return xxhash.xxh3_128_hexdigest(raw_bytes(tensor))
 
 
 def _release() -> None:

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from vlmexp.chat import ChatEncoder
-from vlmexp.checkpoint import SETTINGS_FILE, SIDE_FILES
 from vlmexp.console import progress
 from vlmexp.errors import VlmexpError
 from vlmexp.families.base import Family
 from vlmexp.files import edit_json, write_json, write_text
+from vlmexp.pretrained import SETTINGS_FILE, SIDE_FILES
 from vlmexp.runs import FORMAT_VERSION
 from vlmexp.weights.stored import StoredModel, in_base_layout, read_shard
 
@@ -28,23 +27,10 @@ Updates = Mapping[str, Callable[[], Tensor]]  # by the loaded model's names; eac
 _MODEL_FILES = ("config.json", "generation_config.json", "*.py")
 
 
-def plain_name(name: str) -> str:
-    """A weight's name as it was before PEFT wrapped its layer."""
-    return name.replace(".base_layer.", ".")
-
-
-def aliases(net: PreTrainedModel) -> dict[str, list[str]]:
-    """For each weight, all its names. Tied weights have two."""
-    names: dict[Tensor, list[str]] = {}
-    for name, weight in net.named_parameters(remove_duplicate=False):
-        names.setdefault(weight, []).append(plain_name(name))
-    return {name: group for group in names.values() for name in group}
-
-
 def write_checkpoint(base: StoredModel, updates: Updates, folder: Path, keep_dtype: bool) -> None:
     """One shard at a time, always as safetensors. With `keep_dtype`, new tensors are cast to that of the old ones."""
     family, net, stored = base.family, base.net, base.files
-    shards, names = family.checkpoint.weight_files(), aliases(net)
+    shards, names = family.checkpoint.weight_files(), base.aliases
     sources: dict[str, tuple[str, str]] = {}  # a stored name, to the name that it is loaded as and that of its update
     for name in updates:
         for alias in names[name]:

@@ -1,5 +1,6 @@
 """A model for inference, from a run, an adapter or a checkpoint."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,14 @@ from peft.utils import CONFIG_NAME
 from torch import Tensor
 
 from vlmexp import libraries
-from vlmexp.chat import ChatEncoder
-from vlmexp.checkpoint import Checkpoint
-from vlmexp.checks.generic import check_generic_model
+from vlmexp.checks.padded import check_padded_model
 from vlmexp.config.schema import Config, ModelConfig, QuantizationConfig, TuningConfig
 from vlmexp.errors import VlmexpError
 from vlmexp.families import open_family
 from vlmexp.families.base import Family
 from vlmexp.hardware import pick_device, pick_dtype
 from vlmexp.model import VisionLanguageModel
+from vlmexp.pretrained import Checkpoint
 from vlmexp.runs import Run
 from vlmexp.tuning.layers import lora_scale
 from vlmexp.tuning.quantization import dequantized, peft_flags, quantize
@@ -45,11 +45,12 @@ class Source:
             settings = settings.model_copy(update={"plugins": settings.plugins or config.model.plugins})
         folder = Path(path).expanduser()
         if not (folder / CONFIG_NAME).is_file():
-            return cls(
-                open_family(Checkpoint.open(path, revision), settings), None, quantization or QuantizationConfig()
-            )
+            family = open_family(Checkpoint.open(path, revision), settings)
+            return cls(family, None, quantization or QuantizationConfig())
         adapter, _ = read_adapter(folder)
         base = Checkpoint.open(base_path or str(adapter.base_model_name_or_path), adapter.revision)
+        if folder.name == "adapter":  # perhaps still in its run
+            Run(folder.parent).check_base(base.name)
         base = base.with_settings_from(folder)
         if trained_on := base.settings.get("quantization"):
             if quantization not in (None, QuantizationConfig(**trained_on)):
@@ -61,14 +62,18 @@ class Source:
         """What this run's training started from, unquantized."""
         if self.adapter:
             return Source(self.family, None, QuantizationConfig())
+        run.check_base(config.model.path)
         base = Checkpoint.open(run.base(config), run.inputs().get("model_revision"))
         return Source(open_family(base, config.model), None, QuantizationConfig())
+
+    def whole_weights(self) -> Mapping[str, Tensor]:
+        """Mapped, by name, and as fine as they were stored. Of an adapter, all that it holds."""
+        return read_adapter(self.adapter)[1] if self.adapter else StoredModel(self.family).loaded
 
     def load_for_inference(self, dtype: str, device: str) -> VisionLanguageModel:
         target = pick_device(device)
         model, _ = self.load(pick_dtype(dtype, target), target)
-        if model.family.packing == "padded":
-            check_generic_model(model, ChatEncoder(model.family))
+        check_padded_model(model)
         return model
 
     def load(

@@ -35,16 +35,30 @@ def in_base_layout(net: PreTrainedModel, name: str, tensor: Tensor) -> dict[str,
     return revert_weight_conversion(net, {name: tensor})
 
 
+def plain_name(name: str) -> str:
+    """A weight's name as it was before PEFT wrapped its layer."""
+    return name.replace(".base_layer.", ".")
+
+
+def aliases(net: PreTrainedModel) -> dict[str, list[str]]:
+    """For each weight, all its names. Tied weights have two."""
+    names: dict[Tensor, list[str]] = {}
+    for name, weight in net.named_parameters(remove_duplicate=False):
+        names.setdefault(weight, []).append(plain_name(name))
+    return {name: group for group in names.values() for name in group}
+
+
 class StoredModel:
     """Loading in the files' own dtype makes transformers map the weights and not copy them."""
 
     def __init__(self, family: Family) -> None:
         self.family = family
         self.files: dict[str, Path] = {}  # by stored name
+        self.file_dtypes: dict[str, torch.dtype] = {}
         sizes: Counter[torch.dtype] = Counter()
         for path in family.checkpoint.weight_files():
             for key, tensor in read_shard(path).items():
-                self.files[key] = path
+                self.files[key], self.file_dtypes[key] = path, tensor.dtype
                 sizes.update({tensor.dtype: tensor.nbytes} if tensor.is_floating_point() else {})
         self.dtypes = set(sizes)
         if "quantization_config" in family.checkpoint.config:
@@ -55,6 +69,7 @@ class StoredModel:
         # Of several dtypes, only the weights that are not in the commonest are copied, and then read again as they are.
         if not self._load(max(sizes, key=sizes.__getitem__, default=self.dtype)):
             self._load(self.dtype)
+        self.aliases = aliases(self.net)
 
     def _load(self, dtype: torch.dtype) -> bool:
         """Whether no weight lost precision."""
@@ -87,6 +102,11 @@ class StoredModel:
                 if shards[path][key].shape == loaded.shape:
                     tensors[name] = shards[path][key]
         return tensors
+
+    def dtype_on_disk(self, name: str) -> torch.dtype:
+        probe = torch.empty_like(self.loaded[name], device="meta")
+        keys = (key for alias in self.aliases[name] for key in in_base_layout(self.net, alias, probe))
+        return next((self.file_dtypes[key] for key in keys if key in self.file_dtypes), self.dtype)
 
     def make_buffers(self, dtype: torch.dtype) -> None:
         """Some computed buffers take the dtype that a model is built in, which was that of the files."""

@@ -14,13 +14,13 @@ from torch import Tensor
 from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from vlmexp.checkpoint import SETTINGS_FILE, Checkpoint
 from vlmexp.config.section import Section
 from vlmexp.errors import VlmexpError
 from vlmexp.families.ovis.modeling import INDICATORS, OvisConfig, VisualTokenizer
 from vlmexp.families.ovis.templates import MARKERS, PLAIN
 from vlmexp.families.ported import native_config
 from vlmexp.files import write_json
+from vlmexp.pretrained import SETTINGS_FILE, Checkpoint
 from vlmexp.runs import FORMAT_VERSION
 from vlmexp.weights.stored import read_shard
 
@@ -96,9 +96,8 @@ def write_weights(recipe: Recipe, config: OvisConfig, seed: int, folder: Path) -
     )
     if report["missing_keys"]:
         raise VlmexpError(f"model.new.llm: '{llm.name}' lacks the weight {min(report['missing_keys'])}.")
-    tied = {name for name, _ in language.named_parameters(remove_duplicate=False)} - dict(
-        language.named_parameters()
-    ).keys()
+    distinct = dict(language.named_parameters())
+    tied = {name for name, _ in language.named_parameters(remove_duplicate=False) if name not in distinct}
     weights = {f"llm.{name}": tensor for name, tensor in language.state_dict().items() if name not in tied}
 
     generator = torch.Generator().manual_seed(seed)

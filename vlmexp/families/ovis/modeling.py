@@ -65,9 +65,8 @@ class VisualTokenizer(nn.Module):
         scores = nn.Linear(vision.hidden_size * config.hidden_stride**2, words, bias=False)
         self.head = nn.Sequential(scores, nn.LayerNorm(words))
         # The paths within the backbone of what comes before its layers, and of their list.
-        self.stem = (
-            ["preprocessor"] if is_aimv2 else ["embeddings", *["pre_layrnorm"] * hasattr(self.backbone, "pre_layrnorm")]
-        )
+        stem = ("preprocessor", "embeddings", "pre_layrnorm")
+        self.stem = [name for name in stem if hasattr(self.backbone, name)]
         self.layers = "trunk.blocks" if is_aimv2 else "encoder.layers"
         self.tau, self.noise_seed = config.tau, 0  # in training, they follow the step
 

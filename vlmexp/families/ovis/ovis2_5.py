@@ -101,7 +101,7 @@ class Ovis2_5(PortedFamily):
             start, end = projector.get_visual_indicator_features(embeds.device)[:2].to(embeds.dtype)
             return {"embeds": torch.cat([_each(start, count), embeds, _each(end, count)], 1)}
 
-        return [Stage("vision", self.parts["vision"], tower), Stage("connector", self.parts["connector"], connector)]
+        return self.two_stages(tower, connector)
 
     def check_exportable(self) -> None:
         if self.is_native and not self._has_only_full_attention:

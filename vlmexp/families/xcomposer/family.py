@@ -93,7 +93,7 @@ class XComposer(PortedFamily):
             separators = model.separators().to(tiles["hidden"].dtype).expand(len(tiles["hidden"]), -1, -1)
             return {"embeds": model.vision_proj(torch.cat([tiles["hidden"], separators], 1))}
 
-        return [Stage("vision", self.parts["vision"], tower), Stage("connector", self.parts["connector"], connector)]
+        return self.two_stages(tower, connector)
 
     def arrange(self, image: ImageRef, features: Tensors) -> Tensor:
         """The whole view and then the stitched tiles, with a separator after each row and one between the two."""

@@ -11,7 +11,7 @@ from transformers.core_model_loading import WeightRenaming
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, LlamaRotaryEmbedding, apply_rotary_pos_emb
 
-from vlmexp.attention import attention_forward
+from vlmexp.attention.tree import attention_forward
 from vlmexp.families.ported import native_config
 
 # The original fixes these in its code and not in its config.

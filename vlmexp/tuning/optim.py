@@ -12,6 +12,11 @@ from vlmexp.families.base import within
 BITSANDBYTES = {"adamw_8bit": "AdamW8bit", "paged_adamw_8bit": "PagedAdamW8bit", "paged_adamw_32bit": "PagedAdamW32bit"}
 
 
+def whole_shape(weight: torch.Tensor) -> torch.Size:
+    """Also under ZeRO-3, which empties the tensor itself."""
+    return getattr(weight, "ds_shape", weight.shape)
+
+
 def make_optimizer(
     weights: Mapping[str, torch.nn.Parameter], rates: Mapping[str, float], config: OptimConfig
 ) -> torch.optim.Optimizer:
@@ -20,7 +25,7 @@ def make_optimizer(
     for name, weight in weights.items():
         peak = next((rate for path, rate in rates.items() if within(name, [path])), config.lr)
         peak *= config.lora_plus if ".lora_B." in name else 1
-        is_matrix = len(getattr(weight, "ds_shape", weight.shape)) >= 2  # ZeRO-3 has emptied the tensor itself
+        is_matrix = len(whole_shape(weight)) >= 2
         members[peak, config.weight_decay if is_matrix else 0.0].append(weight)
     groups = [{"params": group, "peak": peak, "weight_decay": decay} for (peak, decay), group in members.items()]
     if config.name == "adamw":

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from vlmexp.attention import TreeAttention
+from vlmexp.attention.tree import TreeAttention
 from vlmexp.batch import Batch
 from vlmexp.hardware import to_device
 

@@ -11,9 +11,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from vlmexp.attention.kernels import attend
 from vlmexp.batch import Batch
 from vlmexp.hardware import to_device
-from vlmexp.kernels import attend
 
 IMPLEMENTATION = "vlmexp"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+import xxhash
 
 from vlmexp.errors import VlmexpError, first_line
 from vlmexp.files import read_json
@@ -14,6 +14,7 @@ from vlmexp.files import read_json
 SIDE_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*"]
 SETTINGS_FILE = "vlmexp.json"
 _WEIGHTS = {"model.safetensors": "*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+SAMPLES_PER_FILE, SAMPLE_BYTES = 1024, 4096
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,26 @@ class Checkpoint:
         raise VlmexpError(f"The model '{self.name}' has no weights ({' or '.join(_WEIGHTS)}, whole or in shards).")
 
 
+def weights_fingerprint(name: str | None) -> str | None:
+    """Of the weights in a folder, if there are any. It survives a copy, and not further training.
+
+    Only samples from all over each file are read, since the whole would take minutes on a shared disk.
+    """
+    if name is None or not Path(name).is_dir():  # a commit pins those on the hub
+        return None
+    digest = xxhash.xxh3_128()
+    try:
+        for path in Checkpoint.open(name).weight_files():
+            size = path.stat().st_size
+            with path.open("rb", buffering=0) as file:
+                for start in range(0, size, max(SAMPLE_BYTES, size // SAMPLES_PER_FILE)):
+                    file.seek(start)
+                    digest.update(file.read(SAMPLE_BYTES))
+    except (OSError, VlmexpError):  # whatever needs the weights will say what is wrong with them
+        return None
+    return digest.hexdigest()
+
+
 def _model_of_run(run: Path) -> Path:
     if not (run / "model").exists():
         cause = "it has an adapter; export it first" if (run / "adapter").exists() else "finish it first"
@@ -74,6 +95,8 @@ def _model_of_run(run: Path) -> Path:
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
     except (OSError, ValueError) as error:
