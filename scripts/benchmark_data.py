@@ -46,14 +46,14 @@ def check(overrides: list[str]) -> tuple[float, float]:
     """Seconds for `vlmexp check step=false` once the libraries are imported, and gigabytes with them."""
     import torch
 
-    from vlmexp import commands
     from vlmexp.checks import report  # noqa: F401
+    from vlmexp.commands import check as command
     from vlmexp.config.compose import compose
     from vlmexp.hardware import peak_memory
     from vlmexp.training import plan  # noqa: F401
 
     start = time.perf_counter()
-    commands.check(compose(overrides), take_step=False)
+    command.check(compose(overrides), take_step=False)
     return time.perf_counter() - start, peak_memory(torch.device("cpu"))["host"] / 1e9
 
 

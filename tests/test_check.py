@@ -224,3 +224,13 @@ def test_skipping_is_not_offered_when_it_would_leave_nothing(quick, jsonl):
     rows = [{"scan": "wide.png", "question": f"{number}?", "answer": "!"} for number in range(8)]
     message = error_of("check", *quick, f"data.train={jsonl(rows)}", "data.val=null", "step=false")
     assert message.count("'scan' looks like one") == 1 and "(likewise 2-8)" in message and "on_fault" not in message
+
+
+def test_a_file_with_no_sound_row_is_told_what_to_set(quick, jsonl):
+    def error(row):
+        return error_of("check", *quick, f"data.train={jsonl([row])}", "data.val=null", "step=false")
+
+    assert "give data.image_root=FOLDER" in error(qa("elsewhere", "?", "!"))
+    assert "data.columns.answer must name it. Its fields are 'question', 'label'" in error(
+        {"question": "?", "label": "!"}
+    )

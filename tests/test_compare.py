@@ -125,6 +125,25 @@ def test_real_runs_and_an_evaluation_compare_with_their_own_figures(quick, tiny,
     assert "data:image/jpeg" in Path("comparison.html").read_text()  # the demo's images are no files
 
 
+@pytest.mark.parametrize("name", ["comparison.csv", "comparison.html"])
+def test_a_report_replaces_an_earlier_one_and_no_other_file(sweep, name):
+    for _ in range(2):
+        main(["compare", "sweep"])
+    Path("sweep", name).write_text("my own figures")
+    assert "is not overwritten" in error_of("compare", "sweep")
+    assert Path("sweep", name).read_text() == "my own figures"
+
+
+@pytest.mark.parametrize(
+    ("rates", "shown"),
+    [((0.00026938830, 0.5), ["0.0002694", "0.5"]), ((0.100001, 0.100002), ["0.100001", "0.100002"])],
+)
+def test_settings_are_rounded_only_while_they_stay_apart(rates, shown):
+    for rate in rates:
+        made_up_run(f"sweep/{rate}", [1, 0], f"optim.lr={rate}")
+    assert [row[1] for row in Comparison(["sweep"]).rows()[1:]] == shown
+
+
 def test_mistakes(sweep, jsonl):
     assert "does not exist" in error_of("compare", "absent")
     assert "holds no run" in error_of("compare", jsonl([qa(None, "?", "a")]).parent)

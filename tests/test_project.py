@@ -13,7 +13,6 @@ import pytest
 
 import config_reference
 from samples import error_of, noise
-from vlmexp import commands
 from vlmexp.cli import main
 from vlmexp.config.compose import CONF, GROUPS, compose
 from vlmexp.sweeps import sweep
@@ -58,8 +57,9 @@ def test_every_command_in_the_docs_gets_as_far_as_its_work(line, monkeypatch, tm
     def reach(*arguments, **options):
         raise Reached
 
-    for name in ("read_data", "predict", "export", "compare", "chat", "show_cache"):
-        monkeypatch.setattr(commands, name, reach)
+    work = ["train.read_data", "check.read_data", "inference.read_data", "inference.predict", "inference.chat"]
+    for name in (*work, "export.export", "compare.compare", "cache.show_cache"):
+        monkeypatch.setattr(f"vlmexp.commands.{name}", reach)
     monkeypatch.setattr(sweep, "launch", reach)
     with pytest.raises(Reached):
         main(shlex.split(line, comments=True))

@@ -32,10 +32,10 @@ def load(path: str | os.PathLike[str], dtype: Any = "auto", device: str = "auto"
 
 def train(overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Do what `vlmexp train` does with these overrides, and return the content of the run's `result.json`."""
-    from vlmexp import commands
+    from vlmexp.commands import train as command
     from vlmexp.config.compose import compose
 
-    return commands.train(compose(overrides))
+    return command.train(compose(overrides))
 
 
 def sweep(overrides: Sequence[str]) -> Path:

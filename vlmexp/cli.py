@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vlmexp.errors import Interrupted, VlmexpError, did_you_mean, suggest
+from vlmexp.libraries import spare_collections
 
 if TYPE_CHECKING:
     from vlmexp.config.schema import Config
@@ -34,12 +35,12 @@ def check(arguments: list[str]) -> None:
     vlmexp check data.train=train.csv
     vlmexp check data.train=train.csv step=false     without the model's weights
     """
-    from vlmexp import commands
+    from vlmexp.commands import check as command
     from vlmexp.config.compose import compose
 
     own = [argument for argument in arguments if argument.startswith("step=")]
     overrides = [argument for argument in arguments if argument not in own]
-    commands.check(compose(overrides), _flag(_split(own, "step")[0], "step", True))
+    command.check(compose(overrides), _flag(_split(own, "step")[0], "step", True))
 
 
 def evaluate(arguments: list[str]) -> None:
@@ -48,7 +49,7 @@ def evaluate(arguments: list[str]) -> None:
     vlmexp eval run=DIR data.val=FILE output_dir=OUT     also writes result.json and predictions.jsonl
     vlmexp eval model=smolvlm data.val=FILE              an untuned model
     """
-    from vlmexp import commands
+    from vlmexp.commands import inference as command
 
     own, overrides = _split(arguments, "run")
     given = {override.partition("=")[0] for override in overrides}
@@ -56,7 +57,7 @@ def evaluate(arguments: list[str]) -> None:
         overrides = ["data.val=null", "data.test=null", *overrides]
     if given & {"data", "data.train", "data.val", "data.test"}:
         overrides = ["data.image_root=null", "eval.by=null", "eval.max_rows=null", *overrides]
-    commands.evaluate(*_configure(own, overrides))
+    command.evaluate(*_configure(own, overrides))
 
 
 def predict(arguments: list[str]) -> None:
@@ -66,7 +67,7 @@ def predict(arguments: list[str]) -> None:
     vlmexp predict run=DIR file=ROWS.jsonl to=ANSWERS.jsonl
     vlmexp predict model=smolvlm image=PATH prompt=TEXT
     """
-    from vlmexp import commands
+    from vlmexp.commands import inference as command
     from vlmexp.data.rows import parse_given
     from vlmexp.data.splits import data_cache, read_conversations
     from vlmexp.files import json_lines, write_text
@@ -83,7 +84,7 @@ def predict(arguments: list[str]) -> None:
     else:
         row = {"question": own["prompt"][-1], "images": own.get("image")}
         conversations = [parse_given(row, "the prompt", instruction=config.data.instruction)]
-    records = commands.predict(config, run, conversations)
+    records = command.predict(config, run, conversations)
     if target:
         write_text(target, json_lines(records))
     else:
@@ -97,7 +98,7 @@ def export(arguments: list[str]) -> None:
     vlmexp export run=DIR to=DIR adapter=true           unmerged, in the module names of the base's own code
     vlmexp export run=DIR to=DIR push_to=OWNER/NAME     also to a new hub repository; private unless public=true
     """
-    from vlmexp import commands
+    from vlmexp.commands import export as command
 
     own, overrides = _split(arguments, "run", "to", "adapter", "push_to", "public")
     if not own.get("run", [""])[-1] or not own.get("to", [""])[-1]:
@@ -106,7 +107,7 @@ def export(arguments: list[str]) -> None:
     config, run = _configure(own, overrides)
     assert run is not None
     target, push_to = Path(own["to"][-1]).expanduser().absolute(), own.get("push_to", [None])[-1]
-    commands.export(config, run, target, adapter, push_to, public)
+    command.export(config, run, target, adapter, push_to, public)
 
 
 def compare(arguments: list[str]) -> None:
@@ -115,14 +116,14 @@ def compare(arguments: list[str]) -> None:
     vlmexp compare SWEEP                              the files go into the sweep's folder
     vlmexp compare RUN RUN metric=val/anls to=DIR     by default, into the current one
     """
-    from vlmexp import commands
+    from vlmexp.commands import compare as command
     from vlmexp.runs import Run
 
     own, folders = _split(arguments, "metric", "to")
     if not folders:
         raise VlmexpError("Give the folders of runs, or of a sweep.")
     default = folders[0] if len(folders) == 1 and not Run(folders[0]).exists() else "."
-    commands.compare(folders, own.get("metric", [None])[-1], Path(own.get("to", [default])[-1]).expanduser())
+    command.compare(folders, own.get("metric", [None])[-1], Path(own.get("to", [default])[-1]).expanduser())
 
 
 def chat(arguments: list[str]) -> None:
@@ -131,7 +132,7 @@ def chat(arguments: list[str]) -> None:
     vlmexp chat run=DIR
     vlmexp chat run=DIR port=8000
     """
-    from vlmexp import commands
+    from vlmexp.commands import inference as command
 
     own, overrides = _split(arguments, "run", "port")
     port = own.get("port", [""])[-1]
@@ -139,7 +140,7 @@ def chat(arguments: list[str]) -> None:
         raise VlmexpError("Give run=DIR, and if you like a port, as in port=8000.")
     config, run = _configure(own, overrides)
     assert run is not None
-    commands.chat(config, run, int(port) if port else None)
+    command.chat(config, run, int(port) if port else None)
 
 
 def cache(arguments: list[str]) -> None:
@@ -148,13 +149,13 @@ def cache(arguments: list[str]) -> None:
     vlmexp cache
     vlmexp cache clear cache.dir=DIR
     """
-    from vlmexp import commands
+    from vlmexp.commands import cache as command
     from vlmexp.config.compose import compose
 
     actions = [argument for argument in arguments if "=" not in argument]
     if actions not in ([], ["show"], ["clear"]):
         raise VlmexpError(f"Unknown action '{' '.join(actions)}'. {suggest(actions[0], ['show', 'clear'])}")
-    commands.show_cache(compose([argument for argument in arguments if "=" in argument]), actions == ["clear"])
+    command.show_cache(compose([argument for argument in arguments if "=" in argument]), actions == ["clear"])
 
 
 COMMANDS: dict[str, Callable[[list[str]], None]] = {
@@ -171,6 +172,8 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     name, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if arguments is None:
+        spare_collections()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a row's text may be beyond the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

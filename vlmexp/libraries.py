@@ -1,8 +1,18 @@
-"""Keeps the libraries that vlmexp stands on quiet, and off the network."""
+"""Keeps the libraries that vlmexp stands on quiet, quick to import, and off the network."""
 
+import atexit
+import gc
 import logging
 import sys
 from functools import cache
+
+
+def spare_collections() -> None:
+    """For a process that is vlmexp's own. The libraries make millions of objects that last, and Python would search
+    them all for cycles again and again while they load, and once more at exit.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
 
 
 @cache

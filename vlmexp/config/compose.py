@@ -1,5 +1,6 @@
 """Hydra overrides to a validated config. This is the only module of the package that imports Hydra."""
 
+import logging
 import os
 import re
 import sys
@@ -105,6 +106,7 @@ def launch(arguments: Sequence[str], add_job: AddJob) -> Config | None:
     sweep_dir = f"hydra.sweep.dir={given[-1] if given else 'outputs/sweep'}"
     own_arguments, sys.argv = sys.argv, ["vlmexp train", *_QUIET_HYDRA, sweep_dir, *overrides, *flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # let errors through, to be explained here
+    logging.getLogger("optuna.storages._in_memory").setLevel(logging.WARNING)
     with _explained(), _own_hydra(folders), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="optuna|hydra_plugins")  # their use of each other
         try:

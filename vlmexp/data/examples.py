@@ -64,9 +64,7 @@ def check_tokens(data: Data, chat: ChatEncoder, config: Config, cache: Cache | N
     measured = {key: _measure(read, chat, every_answer, cache) for key, read in reads.items()}
     faults = list(dict.fromkeys([*data.faults, *(fault for _, found in measured.values() for fault in found)]))
     if faults and config.data.on_fault == "stop":
-        is_any_sound = any(counts.any() for counts, _ in measured.values())
-        advice = "data.on_fault=skip leaves these rows out, and lists them in the run folder."
-        raise DataError(faults, advice if is_any_sound else "")
+        raise DataError(faults, _advice(list(reads.values()), any(counts.any() for counts, _ in measured.values())))
     splits, counts = {}, {}
     for name, rows in data.splits.items():
         own = rows.gather(measured[read.key][0] for read in data.reads[name])
@@ -77,6 +75,15 @@ def check_tokens(data: Data, chat: ChatEncoder, config: Config, cache: Cache | N
     if "train" in splits and not any(count for _, count in examples.data.draws):
         raise VlmexpError("data.train: the weights are such that an epoch draws no row.")
     return examples.first_step_only() if config.trainer.overfit and "train" in splits else examples
+
+
+def _advice(reads: list[Read], is_any_sound: bool) -> str:
+    for read in reads:
+        if not len(read.table) and any(fault.cause.endswith("does not exist") for fault in read.faults):
+            return (
+                f"Relative image paths start from {read.image_root}. For another folder, give data.image_root=FOLDER."
+            )
+    return "data.on_fault=skip leaves these rows out, and lists them in the run folder." if is_any_sound else ""
 
 
 def _measure(read: Read, chat: ChatEncoder, every_answer: bool, cache: Cache | None) -> tuple[np.ndarray, list[Fault]]:

@@ -37,7 +37,14 @@ def parse_row(
     if references and turns[-1].role == "user":
         turns.append(Turn("assistant", [references[0]]))
     messages = _place_images(turns, images, None if is_caption else layout.instruction)
-    _check_turns(messages, need_answer)
+    _check_turns(messages)
+    if need_answer and messages[-1].role != "assistant":
+        raise RowError(
+            "it ends without an answer: the answer is empty, or data.columns.answer must name it. "
+            f"Its fields are {', '.join(map(repr, row))}"
+        )
+    if need_answer and not messages[-1].trained:
+        raise RowError("its last answer is marked as not to be trained")
     votes = references if len(set(references)) < len(references) else ()
     if messages[-1].role == "assistant":
         references = tuple(dict.fromkeys([messages[-1].text, *references]))
@@ -96,7 +103,7 @@ def _place_images(turns: list[Turn], images: list[ImageRef], instruction: str | 
     )
 
 
-def _check_turns(messages: tuple[Message, ...], need_answer: bool) -> None:
+def _check_turns(messages: tuple[Message, ...]) -> None:
     for number, message in enumerate(messages, 1):
         has_image = any(isinstance(item, ImageRef) for item in message.content)
         if message.role == "assistant" and has_image:
@@ -106,12 +113,6 @@ def _check_turns(messages: tuple[Message, ...], need_answer: bool) -> None:
     roles = [message.role for message in messages]
     if "assistant" in roles[: roles.index("user")]:
         raise RowError("a user message must come before the first answer")
-    if need_answer and roles[-1] != "assistant":
-        raise RowError(
-            "it ends without an answer: the answer is empty, or in a field that data.columns.answer must name"
-        )
-    if need_answer and not messages[-1].trained:
-        raise RowError("its last answer is marked as not to be trained")
 
 
 def _text(value: Any, what: str) -> str:

@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 from vlmexp.config.schema import Config
 from vlmexp.errors import Interrupted, VlmexpError
+from vlmexp.libraries import spare_collections
 from vlmexp.signals import STOP_SIGNALS, handling_stop_signals
 from vlmexp.threads import available_cores
 
@@ -75,12 +76,13 @@ def _work(folder: Path, task: str) -> NoReturn:
 
     threading.Thread(target=end_with_the_launcher, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    spare_collections()
     failure: Any = None
     try:
-        from vlmexp import commands
+        from vlmexp.commands.train import train_here
 
         config = Config.model_validate_json((folder / "config.json").read_bytes())
-        commands.train_here(config, only_check=task == "check")
+        train_here(config, only_check=task == "check")
     except (VlmexpError, Interrupted) as error:
         failure = error
     except Exception:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vlmexp.console import printable, table
+from vlmexp.console import counted, printable, table
 
 GROUPS_SHOWN = 20
 LONGEST_LABEL = 64
@@ -22,7 +22,7 @@ def format_result(result: Mapping[str, Any]) -> str:
         more = f"\n... and {len(rows) - GROUPS_SHOWN} more in result.json" if len(rows) > GROUPS_SHOWN else ""
         blocks.append(table([[split, *next(iter(groups.values()))], *rows[:GROUPS_SHOWN]]) + more)
     if truncated := sum(value for name, value in after.items() if name.endswith("/truncated")):
-        blocks.append(f"{truncated} answers reached the length limit (eval.max_new_tokens).")
+        blocks.append(f"{counted(truncated, 'answer')} reached the length limit (eval.max_new_tokens).")
     if result.get("stopped_early"):
         blocks.append(f"Training stopped early, after step {result['steps']} (eval.patience).")
     if result.get("selected_step") != result.get("steps") and "selected_step" in result:

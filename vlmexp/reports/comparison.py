@@ -144,10 +144,10 @@ def _with_interval(score: Estimate | None) -> str:
 
 
 def _shortened(values: list[Any]) -> list[str]:
-    """Without the folders that they have in common."""
-    texts = [
-        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "") for value in values
-    ]
+    """Without the folders that they have in common, or digits that tell none of them apart."""
+    rounded = [float(f"{value:.4g}") if isinstance(value, float) else value for value in values]
+    values = rounded if len(set(map(repr, rounded))) == len(set(map(repr, values))) else values
+    texts = [v if isinstance(v, str) else json.dumps(v, ensure_ascii=False).replace('"', "") for v in values]
     folders = [PurePath(text).parent for text in texts if text.startswith("/")]
     common = os.path.commonpath(folders or [PurePath("/")]) + "/"
     texts = [printable(text.removeprefix(common) if common != "//" else text) for text in texts]

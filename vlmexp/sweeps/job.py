@@ -33,13 +33,13 @@ class Job:
 
     def execute(self, ranks: int | None = None) -> bool:
         """In processes of its own, unless this one is already its rank. Return whether it succeeded."""
-        from vlmexp import commands
+        from vlmexp.commands.train import train_here
         from vlmexp.hardware import count_devices
 
         config = self.config
         try:
             if Placement.detect():
-                commands.train_here(config)
+                train_here(config)
             else:
                 run_ranks(config, ranks or count_devices(config.trainer.accelerator, config.trainer.devices), False)
         except Exception as error:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vlmexp import commands
+from vlmexp.commands.compare import compare
+from vlmexp.commands.train import check_settings, is_finished, train
 from vlmexp.config.compose import launch as launch_hydra
 from vlmexp.config.identity import result_settings, run_name
 from vlmexp.config.schema import Config
@@ -47,7 +48,7 @@ class Sweep:
         return list({trial.job.run.folder: trial.job.run for trial in self.trials if trial.job}.values())
 
     def add(self, config: Config, folder: Path, launcher: Mapping[str, Any], overrides: list[str]) -> Trial:
-        commands.check_settings(config)
+        check_settings(config)
         self.folder = folder
         self.trials.append(Trial(self, config, launcher, overrides))
         return self.trials[-1]
@@ -97,11 +98,11 @@ def train_or_sweep(arguments: Sequence[str]) -> Path:
             raise
         config = None
     if config is not None:
-        return Path(commands.train(config)["output_dir"])
+        return Path(train(config)["output_dir"])
     sweep.run_waiting()
     if runs := sweep.runs:
         print()
-        commands.compare([run.folder for run in runs], None, sweep.folder)
+        compare([run.folder for run in runs], None, sweep.folder)
     if failed := sum(run.result() is None for run in runs):
         raise VlmexpError(f"{failed} of {len(runs)} jobs did not finish. The same command runs only those.")
     return sweep.folder
@@ -109,4 +110,4 @@ def train_or_sweep(arguments: Sequence[str]) -> Path:
 
 def _is_done(job: Job) -> bool:
     """A finished job whose data has changed since is an error, as it is outside a sweep."""
-    return job.run.result() is not None and commands.is_finished(job.config)
+    return job.run.result() is not None and is_finished(job.config)
