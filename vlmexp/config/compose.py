@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import hydra
 from hydra.core.config_search_path import ConfigSearchPath
@@ -107,7 +108,9 @@ def launch(arguments: Sequence[str], add_job: AddJob) -> Config | None:
     own_arguments, sys.argv = sys.argv, ["vlmexp train", *_QUIET_HYDRA, sweep_dir, *overrides, *flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # let errors through, to be explained here
     logging.getLogger("optuna.storages._in_memory").setLevel(logging.WARNING)
-    with _explained(), _own_hydra(folders), warnings.catch_warnings():
+    # From Python 3.14 on, argparse refuses the help text that Hydra gives one of its options.
+    any_help = patch.object(ArgumentParser, "_check_help", create=True)
+    with _explained(), _own_hydra(folders), any_help, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="optuna|hydra_plugins")  # their use of each other
         try:
             hydra.main(str(CONF), name, version_base="1.3")(job)()
