@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmark import alone, build_random
 from vlmexp.console import table
 from vlmexp.files import read_json
+from vlmexp.runs import peak_gigabytes
 
 CASES = [
     "trainer.devices=1",
@@ -29,8 +30,7 @@ def main() -> None:
             overrides = [*SHORT_RUN.split(), *folders, *case.split(), *sys.argv[1:]]
             subprocess.run([sys.executable, "-m", "vlmexp", "train", *overrides], stdout=sys.stderr, check=True)
             result = read_json(Path(name) / f"run{number}/result.json")
-            peak = result["peak_memory"].get("cuda", result["peak_memory"]["host"])
-            rows.append([case, f"{result['parameter_share']:.0%}", f"{peak / 1e9:.2f}"])
+            rows.append([case, f"{result['parameter_share']:.0%}", f"{peak_gigabytes(result['peak_memory']):.2f}"])
     print(table(rows))
 
 

@@ -17,6 +17,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tqdm import tqdm
+
 from vlmexp.config.schema import Config
 from vlmexp.errors import Interrupted, VlmexpError
 from vlmexp.libraries import spare_collections
@@ -77,6 +79,7 @@ def _work(folder: Path, task: str) -> NoReturn:
     threading.Thread(target=end_with_the_launcher, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     spare_collections()
+    tqdm.set_lock(threading.RLock())  # its own may be a named semaphore, which `os._exit` would leak with a warning
     failure: Any = None
     try:
         from vlmexp.commands.train import train_here
