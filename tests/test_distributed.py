@@ -225,11 +225,11 @@ def test_a_failure_on_one_rank_ends_the_job_with_its_cause(quick, jsonl, tmp_pat
     settings = [f"data.train={rows}", "data.val=null", "reuse.features=false", "trainer.max_steps=100000"]
     with start(*quick, *settings, "strategy=fsdp", "trainer.devices=2", "output_dir=run") as job:
         wait_for_steps(job, tmp_path / "run", 2)
-        workers = psutil.Process(job.pid).children()
+        workers = [child for child in psutil.Process(job.pid).children() if "RANK" in child.environ()]
         if fault == "error":
             (tmp_path / "wide.png").unlink()
         else:
-            next(worker for worker in workers if worker.environ().get("RANK") == "1").kill()
+            next(worker for worker in workers if worker.environ()["RANK"] == "1").kill()
         errors = job.communicate(timeout=60)[1]
     cause = "wide.png does not exist" if fault == "error" else "Rank 1 was ended by SIGKILL"
     assert job.returncode == 1 and cause in errors.splitlines()[-1] and "Traceback" not in errors
