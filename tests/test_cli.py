@@ -185,3 +185,23 @@ def test_an_adapter_that_does_not_fit_is_refused(run, tmp_path):
 )
 def test_other_commands_name_mistakes(arguments, message):
     assert message in error_of(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rate", "by_part"),
+    [
+        ("", 2e-4, {}),
+        ("tuning=full", 2e-5, {}),
+        ("tuning=full tuning.full=[llm,vte]", 2e-5, {}),
+        ("tuning=full tuning.full=[connector]", 2e-4, {}),
+        ("tuning=full optim.lr=2e-4", 2e-4, {}),
+        ("tuning.full=[vision,connector]", 2e-4, {"vision": 2e-5}),
+        ("tuning.full=[vision] optim.part_lr.vision=1e-6", 2e-4, {"vision": 1e-6}),
+        ("tuning.full=[vision] optim.lr=1e-3", 1e-3, {}),
+        ("experiment=ovis_stage3", 1e-4, {"visual_tokenizer": 5e-6}),
+    ],
+)
+def test_whole_parts_get_a_lower_rate_unless_one_is_given(overrides, rate, by_part):
+    config = compose(overrides.split())
+    assert (config.optim.lr, config.optim.part_lr) == (rate, by_part)
+    assert compose([], base=config).optim == config.optim

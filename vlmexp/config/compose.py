@@ -28,6 +28,7 @@ from omegaconf.errors import OmegaConfBaseException
 from platformdirs import user_config_path
 
 from vlmexp.config.identity import is_better_lower
+from vlmexp.config.rates import with_default_rates
 from vlmexp.config.schema import DOT, Config, unknown_key, validate
 from vlmexp.errors import VlmexpError, first_line, needs_extra, suggest
 
@@ -47,7 +48,9 @@ _QUIET_HYDRA = [
     "hydra.job.chdir=false",
 ]
 
-ConfigStore.instance().store(name="schema", node=Config().model_dump(mode="json"))
+_DEFAULTS = Config().model_dump(mode="json")
+_DEFAULTS["optim"]["lr"] = "auto"
+ConfigStore.instance().store(name="schema", node=_DEFAULTS)
 OmegaConf.register_new_resolver("vlmexp_direction", lambda name: "minimize" if is_better_lower(name) else "maximize")
 
 # A job's config, the sweep's folder, `hydra.launcher` and the job's overrides, to what the sweeper is to get.
@@ -156,7 +159,11 @@ def read_config(path: Path) -> Config:
 
 
 def _validated(composed: Any) -> Config:
-    return validate(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+    settings: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    if OmegaConf.select(composed, "optim.lr") != "auto":
+        return validate(settings)
+    del settings["optim"]["lr"]
+    return with_default_rates(validate(settings))
 
 
 def _escaped(value: Any) -> Any:

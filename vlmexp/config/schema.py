@@ -141,7 +141,7 @@ class OptimConfig(Section):
     name: Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"] = "adamw"
     """PyTorch's AdamW, or one of bitsandbytes'."""
     lr: PositiveFloat = 2e-4
-    """The peak learning rate."""
+    """The peak learning rate. Unless it is given (`auto`), a vision or language part that trains in full gets 2e-5."""
     part_lr: Annotated[dict[str, PositiveFloat], BeforeValidator(_with_dots)] = {}
     """Another peak rate for a part, layer or module, such as `optim.part_lr.vision=1e-5`. The narrowest name wins."""
     lora_plus: PositiveFloat = 1.0

@@ -1,0 +1,16 @@
+"""The learning rates of a run that gives none. At an adapter's rate, a pretrained model's own weights are ruined."""
+
+from vlmexp.config.schema import Config
+
+WHOLE_RATE = 2e-5
+
+
+def with_default_rates(config: Config) -> Config:
+    """Adapters, and a connector that trains beside them or alone, keep the default of `optim.lr`."""
+    tuning, optim = config.tuning, config.optim
+    if not (tuning.lora or tuning.targets) and tuning.full != ["connector"]:
+        optim = optim.model_copy(update={"lr": WHOLE_RATE})
+    elif "all" not in optim.part_lr:
+        rates = {part: WHOLE_RATE for part in ("vision", "language") if part in tuning.full}
+        optim = optim.model_copy(update={"part_lr": rates | optim.part_lr})
+    return config.model_copy(update={"optim": optim})
