@@ -320,3 +320,7 @@ def test_three_real_stages_learn_to_look():
     main(["eval", "run=outputs/ovis/stage3", "eval.shuffle_images=true", "output_dir=blind"])
     blind = json.loads(Path("blind/result.json").read_text())["metrics"]["val/exact_match"]
     assert result["metrics"]["val/exact_match"] > blind + 0.4
+
+
+def test_a_language_model_that_sees_ahead_is_refused(new, small):
+    assert "its tokens see later ones" in error_of("check", *small, *new("bert"))

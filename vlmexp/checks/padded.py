@@ -22,7 +22,9 @@ def check_padded_model(model: VisionLanguageModel) -> None:
     chat, features = ChatEncoder(family), FeatureSource(model)
     was_training = model.training
     model.eval()
-    conversation = probe_conversations()[0]
+    with_image, text_only = probe_conversations()
+    # Where a family declares the image's stages, only its language model is unknown.
+    conversation = text_only if model.frozen or model.tuned_stages else with_image
     (prompt,) = chat.encode_prompts([conversation])
     try:
         expected = family.reference_ids(conversation.messages[0])
