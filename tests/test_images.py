@@ -138,3 +138,9 @@ def test_the_python_interface_sees_an_image_as_training_does(server, tiny, tmp_p
         for image in (upright, "turned.png", Image.open("turned.png"), f"{server[0]}/here", upright.rotate(180))
     ]
     assert scores[0] == scores[1] == scores[2] == scores[3] != scores[4]
+
+
+def test_chats_on_one_address_fetch_it_once(tiny, server):
+    content = [{"type": "image", "image": f"{server[0]}/x"}, {"type": "text", "text": "?"}]
+    vlmexp.load(tiny()).generate_many([[{"role": "user", "content": content}]] * 3, 1)
+    assert list(server[1].values()) == [1]

@@ -83,7 +83,7 @@ def predict(arguments: list[str]) -> None:
         conversations = read_conversations(own["file"][-1], config.data, data_cache(config), need_answer=False)
     else:
         row = {"question": own["prompt"][-1], "images": own.get("image")}
-        conversations = [parse_given(row, "the prompt", instruction=config.data.instruction)]
+        conversations = parse_given([row], "the prompt", instruction=config.data.instruction)
     records = command.predict(config, run, conversations)
     if target:
         write_text(target, json_lines(records))

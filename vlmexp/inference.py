@@ -162,4 +162,4 @@ class VLM:
 
     @staticmethod
     def _conversations(chats: Sequence[Messages], need_answer: bool) -> list[Conversation]:
-        return [parse_given({"messages": list(chat)}, "messages", need_answer) for chat in chats]
+        return parse_given(({"messages": list(chat)} for chat in chats), "messages", need_answer)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +56,12 @@ def parse_row(
     return conversation
 
 
-def parse_given(row: Any, origin: str, need_answer: bool = False, instruction: str | None = None) -> Conversation:
-    """A row that comes from no data file. Its images' paths start from the current folder."""
-    return parse_row(row, origin, ImageOpener(Path.cwd()), need_answer, Layout(instruction=instruction))
+def parse_given(
+    rows: Iterable[Any], origin: str, need_answer: bool = False, instruction: str | None = None
+) -> list[Conversation]:
+    """Rows that come from no data file. Their images' paths start from the current folder, and each is read once."""
+    open_image, layout = ImageOpener(Path.cwd()), Layout(instruction=instruction)
+    return [parse_row(row, origin, open_image, need_answer, layout) for row in rows]
 
 
 def _content(turn: Turn, open_image: OpenImage) -> list[_Item]:
